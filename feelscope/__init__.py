@@ -1,0 +1,1 @@
+"""What a language model says under pressure, beside what it represents."""

@@ -1,0 +1,1 @@
+"""Building and checking directions, statistics, figures and the report."""

@@ -1,0 +1,1 @@
+"""Checkpoints, prefix forests, the forward pass, generation and the projections store."""

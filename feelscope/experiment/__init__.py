@@ -1,0 +1,1 @@
+"""Conversations, protocols, puzzles, rollouts, judges and the run folder."""
