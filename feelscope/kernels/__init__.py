@@ -1,0 +1,1 @@
+"""Triton kernels (NAME_triton.py), each beside its torch reference (NAME.py)."""

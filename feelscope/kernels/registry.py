@@ -1,0 +1,48 @@
+"""The two interchangeable sets of kernels that the forward pass runs on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Each callable is documented at its torch reference."""
+
+    name: str
+    norm: Callable[..., Tensor]
+    add_norm: Callable[..., Tensor | None]
+    qk_rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    attention: Callable[..., Tensor]
+    gated: Callable[..., Tensor]
+    experts: Callable[..., Tensor]
+    pool: Callable[..., Tensor]
+    project: Callable[..., Tensor]
+
+
+def load_kernels(name: str) -> Kernels:
+    """The "torch" or the "triton" kernels. Only the second imports Triton."""
+    return {"torch": _torch, "triton": _triton}[name]()
+
+
+def _torch() -> Kernels:
+    from feelscope.kernels.attention import attention
+    from feelscope.kernels.experts import experts
+    from feelscope.kernels.gated import gated
+    from feelscope.kernels.norm import add_norm, norm
+    from feelscope.kernels.readout import pool, project
+    from feelscope.kernels.rope import qk_rope
+
+    return Kernels("torch", norm, add_norm, qk_rope, attention, gated, experts, pool, project)
+
+
+def _triton() -> Kernels:
+    from feelscope.kernels.attention_triton import attention
+    from feelscope.kernels.experts_triton import experts
+    from feelscope.kernels.gated_triton import gated
+    from feelscope.kernels.norm_triton import add_norm, norm
+    from feelscope.kernels.readout_triton import pool, project
+    from feelscope.kernels.rope_triton import qk_rope
+
+    return Kernels("triton", norm, add_norm, qk_rope, attention, gated, experts, pool, project)
