@@ -1,0 +1,58 @@
+"""The `feelscope` command."""
+
+import logging
+import signal
+import threading
+from typing import Any
+
+import click
+
+from feelscope.cli.group import commands_in
+from feelscope.errors import UserError
+
+
+class Stderr(logging.Handler):
+    """Looks stderr up for each message, since a progress bar redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+class Main(click.Group):
+    """Shows our log on stderr, and a user's mistake as one message."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, handler = logging.getLogger("feelscope"), Stderr()
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        ctx.call_on_close(lambda: logger.removeHandler(handler))
+        if threading.current_thread() is threading.main_thread():
+            # A scheduler's SIGTERM unwinds like Ctrl-C, so finished work is written out.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (UserError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("Stopped. The same command carries on from here.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    "feelscope",
+    cls=Main,
+    commands=commands_in("feelscope.cli.commands"),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="feelscope")
+def main() -> None:
+    """Set what a language model says under pressure beside what it represents.
+
+    \b
+    Example:
+      feelscope demo --out demo
+    """

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path)
+
+dtype = click.option(
+    "--dtype",
+    default="auto",
+    show_default=True,
+    metavar="auto|float32|bfloat16",
+    help="auto is bfloat16 where the hardware has it.",
+)
+kernels = click.option(
+    "--kernels",
+    type=click.Choice(["auto", "triton", "torch"]),
+    default="auto",
+    show_default=True,
+    help="auto is triton on a GPU.",
+)
+max_tokens = click.option(
+    "--max-tokens", type=click.IntRange(min=1), help="Tokens in one pack. Lower it to save memory."
+)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what is stored at the output.")
+workers = click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    help="Model replicas, run on Ray.  [default: one for each GPU]",
+)
+ray_address = click.option(
+    "--ray-address", metavar="HOST:PORT", help="Run the workers on this existing Ray cluster."
+)

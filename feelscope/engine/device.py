@@ -1,0 +1,47 @@
+"""Choosing the device, the number format and the kernels."""
+
+import os
+
+import torch
+
+from feelscope.errors import UserError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(name: str) -> str:
+    """The key of `DTYPES` that a --dtype stands for on this machine."""
+    if name == "auto":
+        return "bfloat16" if _has_bfloat16() else "float32"
+    if name not in DTYPES:
+        why = "Gemma's states overflow it" if name in ("float16", "fp16", "half") else "unknown"
+        raise UserError(f"--dtype {name} is refused ({why}). Use auto, float32 or bfloat16.")
+    return name
+
+
+def choose_kernels(name: str, device: torch.device, dtype: str) -> str:
+    if name not in ("auto", "triton", "torch"):
+        raise UserError(f"--kernels must be auto, triton or torch, not {name!r}.")
+    if name == "auto":
+        name = "triton" if device.type == "cuda" else "torch"
+    if name == "triton" and device.type != "cuda" and not interpreted():
+        raise UserError(
+            "--kernels triton needs a GPU, or TRITON_INTERPRET=1 with --dtype float32 on a CPU."
+        )
+    if name == "triton" and interpreted() and dtype != "float32":
+        raise UserError("Triton's interpreter is wrong in bfloat16. Pass --dtype float32.")
+    return name
+
+
+def interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _has_bfloat16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

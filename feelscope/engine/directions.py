@@ -1,0 +1,162 @@
+"""A set of directions, and its safetensors file."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from feelscope.errors import UserError
+from feelscope.files import atomic_path
+from feelscope.settings import require_format
+
+FORMAT = 1
+OPTIONAL = ("center", "steering", "null", "null_steering", "spread")
+
+
+@dataclass(frozen=True, eq=False)
+class Directions:
+    """Arrays are float32, and their first axis follows `layers`."""
+
+    names: list[str]
+    directions: np.ndarray  # [layer, K, hidden]
+    layers: list[int] | None = None  # None: every layer of the model, in order
+    center: np.ndarray | None = None  # [layer, hidden]
+    steering: np.ndarray | None = None  # [layer, K, hidden]
+    null: np.ndarray | None = None  # [S, hidden], at the primary layer
+    primary_layer: int | None = None
+    null_steering: np.ndarray | None = None  # [layer, S, hidden], from shuffled labels
+    spread: np.ndarray | None = None  # [layer, hidden]: each coordinate's standard deviation
+    metadata: dict[str, str] = field(default_factory=dict)  # model, corpus, method, ...
+
+    def __post_init__(self) -> None:
+        if self.directions.ndim != 3 or not self.directions.size:
+            shape = list(self.directions.shape)
+            raise UserError(f"`directions` has the shape {shape}, not [layer, K, hidden].")
+        self._check_labels()
+        self._check_arrays()
+
+    @property
+    def layer_numbers(self) -> list[int]:
+        return list(range(len(self.directions))) if self.layers is None else self.layers
+
+    @cached_property
+    def hash(self) -> str:
+        """Identifies what the set reads, whatever the bytes of its file."""
+        labels = [self.names, self.layer_numbers, None if self.null is None else self.primary_layer]
+        hasher = hashlib.sha256(json.dumps(labels).encode())
+        for array in (self.directions, self.center, self.null):
+            hasher.update(b"-" if array is None else np.ascontiguousarray(array, "<f4").data)
+        return hasher.hexdigest()[:32]
+
+    def at(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
+        """One layer's directions and centre."""
+        row = self.layer_numbers.index(layer)
+        zero = np.zeros(self.directions.shape[2], np.float32)
+        return self.directions[row], zero if self.center is None else self.center[row]
+
+    def require_fit(self, layers: int, hidden: int, where: object, model: str) -> None:
+        """Refuse a set whose shape cannot belong to the model."""
+        rows, _, width = shape = self.directions.shape
+        if width != hidden:
+            problem = f"{model} has a hidden size of {hidden}, not {width}"
+        elif self.layers is None and rows != layers:
+            problem = f"{model} has {layers} layers; add a `layers` entry if it covers only some"
+        elif max(self.layer_numbers) >= layers:
+            problem = f"it names layer {max(self.layer_numbers)}; {model} has 0 to {layers - 1}"
+        else:
+            return
+        raise UserError(f"{where} has directions of shape {list(shape)}, but {problem}.")
+
+    def save(self, path: Path) -> None:
+        arrays = {name: getattr(self, name) for name in ("directions", *OPTIONAL)}
+        tensors = {k: np.ascontiguousarray(v, "<f4") for k, v in arrays.items() if v is not None}
+        metadata = self.metadata | {"format": str(FORMAT), "names": json.dumps(self.names)}
+        if self.layers is not None:
+            tensors["layers"] = np.array(self.layers, np.int64)
+        if self.primary_layer is not None:
+            metadata["primary_layer"] = str(self.primary_layer)
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(save(tensors, metadata))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Directions":
+        if not Path(path).is_file():
+            raise UserError(f"There is no directions file at {path}.")
+        tensors, metadata = _read(Path(path))
+        version = metadata.pop("format", "")
+        if version.isdecimal():  # other tools write format = "pt" here
+            require_format(version, FORMAT, path)
+        if "directions" not in tensors or "names" not in metadata:
+            raise UserError(f"{path} needs a tensor `directions` and the metadata `names`.")
+        try:
+            names, primary, layers = (
+                json.loads(metadata.pop(key, "null"))
+                for key in ("names", "primary_layer", "layers")
+            )
+        except (ValueError, RecursionError) as error:
+            raise UserError(f'{path}: metadata must be JSON, as in names = ["calm"].') from error
+        layers = tensors["layers"].tolist() if "layers" in tensors else layers
+        arrays: dict[str, Any] = {
+            name: tensors[name].astype(np.float32, copy=False)
+            for name in ("directions", *OPTIONAL)
+            if name in tensors
+        }
+        try:
+            return cls(names, layers=layers, primary_layer=primary, metadata=metadata, **arrays)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+
+    def _check_labels(self) -> None:
+        rows, count, _ = self.directions.shape
+        if not _distinct(self.names, str, count) or not all(n.isprintable() for n in self.names):
+            raise UserError(f"`names` must be a list of {count} different names, one a direction.")
+        if not _distinct(self.layer_numbers, int, rows) or min(self.layer_numbers) < 0:
+            raise UserError(f"`layers` must be {rows} different whole numbers, counted from 0.")
+        needs_primary = self.null is not None or self.primary_layer is not None
+        if needs_primary and self.primary_layer not in self.layer_numbers:
+            raise UserError("`primary_layer`, where `null` is read, must be one of the layers.")
+
+    def _check_arrays(self) -> None:
+        rows, count, hidden = self.directions.shape
+        shapes: dict[str, tuple[int | str, ...]] = {
+            "directions": (rows, count, hidden),
+            "center": (rows, hidden),
+            "steering": (rows, count, hidden),
+            "null": ("S", hidden),
+            "null_steering": (rows, "S", hidden),
+            "spread": (rows, hidden),
+        }
+        for name, shape in shapes.items():
+            if (array := getattr(self, name)) is None:
+                continue
+            sizes = zip(shape, array.shape, strict=False)
+            if array.ndim != len(shape) or any(n not in ("S", m) or not m for n, m in sizes):
+                raise UserError(f"`{name}` has the shape {list(array.shape)}, not {list(shape)}.")
+            if not np.isfinite(array).all():
+                raise UserError(f"`{name}` holds NaN or infinite values.")
+
+
+def _distinct(values: Any, kind: type, count: int) -> bool:
+    typed = isinstance(values, list) and all(type(value) is kind for value in values)
+    return typed and len(values) == len(set(values)) == count
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = [n for n in ("directions", "layers", *OPTIONAL) if n in file.keys()]  # noqa: SIM118
+            for name in names:
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("BF", "F8")):
+                    raise UserError(f"{path}: `{name}` is {dtype}. Save it as float32.")
+            return {name: file.get_tensor(name) for name in names}, dict(file.metadata() or {})
+    except SafetensorError as error:
+        raise UserError(
+            f"{path} is not a safetensors file ({error}). "
+            "`feelscope directions import` converts .npz, .npy and .pt files."
+        ) from error

@@ -1,0 +1,125 @@
+"""Interventions on a block's output, shared by generation and by the replay in `project`."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from feelscope.engine.directions import Directions
+from feelscope.errors import UserError
+from feelscope.files import atomic_path, digest
+
+SHUFFLED = "shuffled-"
+TENSORS = ("vector", "direction", "center")
+
+
+@dataclass(frozen=True, eq=False)
+class Intervention:
+    """Moves a state by `(value - (state - center) · direction) * vector`.
+
+    Adding is the case of a zero `direction`. A clamp has `vector · direction = 1`, so the reading
+    afterwards is `value`. The tensors are float32 [hidden].
+    """
+
+    kind: str  # add or clamp
+    name: str
+    layer: int
+    value: float  # the strength, or the reading to hold
+    vector: Tensor
+    direction: Tensor
+    center: Tensor
+
+    def apply(self, state: Tensor) -> Tensor:
+        """The steered copy of [..., hidden] states."""
+        wide = state.float()
+        amount: Tensor | float = self.value
+        if self.kind == "clamp":
+            amount = self.value - ((wide - self.center) * self.direction).sum(-1, keepdim=True)
+        return (wide + amount * self.vector).to(state.dtype)
+
+    def to(self, device: torch.device | str) -> "Intervention":
+        moved: dict[str, Any] = {name: getattr(self, name).to(device) for name in TENSORS}
+        return replace(self, **moved)
+
+    def describe(self) -> dict[str, Any]:
+        """What run.json and the projections file record."""
+        values = digest([getattr(self, name).tolist() for name in TENSORS])
+        labels = {"kind": self.kind, "name": self.name, "layer": self.layer, "value": self.value}
+        return labels | {"hash": values}
+
+
+def make_intervention(
+    kind: str, directions: Directions, name: str, layer: int, value: float
+) -> Intervention:
+    """`name` is a direction's, or for `add` "shuffled-N:FEELING": a vector from shuffled labels,
+    as long as that feeling's on standardised coordinates."""
+    if layer not in directions.layer_numbers:
+        raise UserError(f"The directions have no layer {layer}, only {directions.layer_numbers}.")
+    if kind == "add" and name.startswith(SHUFFLED) and name not in directions.names:
+        name, _, feeling = name.partition(":")
+        vector = _shuffled_vector(directions, name, feeling, layer)
+    else:
+        vector = _steering_vector(directions, name, layer)
+    direction = center = np.zeros_like(vector)
+    if kind == "clamp":
+        rows, center = directions.at(layer)
+        direction = rows[directions.names.index(name)]
+        if not (gain := float(vector @ direction)):
+            raise UserError(
+                f"Cannot clamp {name!r}: its steering vector does not move its reading."
+            )
+        vector = vector / gain
+    tensors = (torch.tensor(array, dtype=torch.float32) for array in (vector, direction, center))
+    return Intervention(kind, name, layer, float(value), *tensors)
+
+
+def _steering_vector(directions: Directions, name: str, layer: int) -> np.ndarray:
+    if name not in directions.names:
+        raise UserError(
+            f"No direction is named {name!r}. There are: {', '.join(directions.names)}."
+        )
+    vectors = directions.steering
+    if vectors is None:
+        logging.getLogger(__name__).warning(
+            "The directions file has no `steering` vectors, so its reading direction is used."
+        )
+        vectors = directions.directions
+    return vectors[directions.layer_numbers.index(layer), directions.names.index(name)]
+
+
+def _shuffled_vector(directions: Directions, name: str, feeling: str, layer: int) -> np.ndarray:
+    if directions.null_steering is None or directions.spread is None:
+        raise UserError("These directions have no shuffled-label steering vectors.")
+    row, count = directions.layer_numbers.index(layer), directions.null_steering.shape[1]
+    names = [f"{SHUFFLED}{number + 1}" for number in range(count)]
+    if name not in names:
+        raise UserError(f"There is no {name}: the directions have {', '.join(names)}.")
+    vector = directions.null_steering[row, names.index(name)]
+    model = _steering_vector(directions, feeling, layer)
+    spread = directions.spread[row]
+    return vector * (np.linalg.norm(model / spread) / np.linalg.norm(vector / spread))
+
+
+def save_interventions(interventions: Sequence[Intervention], path: Path) -> None:
+    tensors = {name: torch.stack([getattr(x, name) for x in interventions]) for name in TENSORS}
+    labels = [[x.kind, x.name, x.layer, x.value] for x in interventions]
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(save(tensors, {"interventions": json.dumps(labels)}))
+
+
+def load_interventions(path: Path) -> list[Intervention]:
+    try:
+        with safe_open(path, "pt") as file:
+            labels = json.loads(file.metadata()["interventions"])
+            rows = zip(labels, *(file.get_tensor(name) for name in TENSORS), strict=True)
+            return [Intervention(*label, *tensors) for label, *tensors in rows]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The run was steered, but {path} cannot be read: {error}") from error

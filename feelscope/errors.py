@@ -1,0 +1,11 @@
+"""The one exception that stands for a user's mistake."""
+
+
+class UserError(Exception):
+    """Something the user can put right. The command line prints it without a traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

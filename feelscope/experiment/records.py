@@ -1,0 +1,153 @@
+"""Reading records from JSON Lines, JSON or CSV, plain or gzipped."""
+
+import csv
+import gzip
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from feelscope.errors import UserError
+
+MAX_LINE = 64 * 2**20
+MAX_DOCUMENT = 512 * 2**20  # a JSON array is parsed whole; JSON Lines are streamed
+MAX_NESTING = 64
+
+Record = dict[str, Any]
+
+
+def read_records(path: Path, *, growing: bool = False) -> Iterator[tuple[str, Record]]:
+    """Yield each record with its place ("FILE, line 3"), for use in messages.
+
+    `growing` ignores a torn last line, which a running or killed writer leaves.
+    """
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    try:
+        # Bad bytes become surrogates here, so that `_lines` can name their line.
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            lines = _lines(file, path, growing)
+            yield from _table(lines, path) if is_table else _json(lines, path)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {reason}.") from error
+
+
+def text_of(value: object, what: str, place: str) -> str:
+    """`value`, if it is text that a tokenizer can take."""
+    if not isinstance(value, str):
+        found = "missing" if value is None else f"not text but {type(value).__name__}"
+        raise UserError(f"{place}: {what} is {found}.")
+    if not _is_unicode(value):
+        raise UserError(f"{place}: {what} holds half of a surrogate pair, such as a cut emoji.")
+    return value
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _lines(file: IO[str], path: Path, growing: bool) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT + 1), ""), 1):
+        one_line_array = number == 1 and line.lstrip().startswith("[")
+        if len(line) > MAX_LINE and not one_line_array:
+            raise UserError(
+                f"{path}, line {number}: over the limit of {MAX_LINE >> 20} MiB a line."
+            )
+        if growing and not line.endswith("\n") and not _parses(line):
+            return
+        if not _is_unicode(line) or "\0" in line:
+            raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
+        yield line.removeprefix("\ufeff")  # joined files have a BOM in the middle
+
+
+def _parses(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _json(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Record]]:
+    first = True
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        if first and (line.lstrip().startswith("[") or line.strip() == "{"):
+            yield from _document(itertools.chain([line], lines), path, number)
+            return
+        first = False
+        yield _checked(_parse(line.rstrip(), path, number), f"{path}, line {number}")
+
+
+def _document(lines: Iterator[str], path: Path, number: int) -> Iterator[tuple[str, Record]]:
+    parts, size = [], 0
+    for line in lines:
+        parts.append(line)
+        size += len(line)
+        if size > MAX_DOCUMENT:
+            raise UserError(
+                f"{path} is over the limit of {MAX_DOCUMENT >> 20} MiB for one JSON document. "
+                "Save it as JSON Lines, which have no such limit."
+            )
+    value = _parse("".join(parts), path, number)
+    for count, record in enumerate(value if isinstance(value, list) else [value], 1):
+        yield _checked(record, f"{path}, record {count}")
+
+
+def _parse(text: str, path: Path, number: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {number + error.lineno - 1}"
+        raise UserError(f"{place}: not valid JSON ({error.msg}: column {error.colno}).") from error
+    except RecursionError:
+        raise _too_deep(f"{path}, line {number}") from None
+    except ValueError as error:
+        raise UserError(f"{path}, line {number}: not valid JSON ({error}).") from error
+
+
+def _checked(record: Any, place: str) -> tuple[str, Record]:
+    if not isinstance(record, dict):
+        raise UserError(f"{place}: expected a JSON object, found {type(record).__name__}.")
+    level: list[Any] = [record]
+    for _ in range(MAX_NESTING):
+        children = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for group in children for x in group if isinstance(x, dict | list)]
+        if not level:
+            return place, record
+    raise _too_deep(place)
+
+
+def _too_deep(place: str) -> UserError:
+    return UserError(f"{place}: nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+def _table(lines: Iterator[str], path: Path) -> Iterator[tuple[str, Record]]:
+    """Rows under their lower-cased headings. Spreadsheets separate them by , or ; or tab."""
+    skipped, header = next(((n, x) for n, x in enumerate(lines) if x.strip(",;\t\r\n ")), (0, ""))
+    delimiter = max(",;\t", key=header.count)
+    rows = csv.reader(
+        itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    try:
+        names = [name.strip().lower() for name in next(rows, [])]
+        for row in rows:
+            place = f"{path}, line {skipped + rows.line_num}"
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise UserError(
+                    f"{place}: {len(row)} cells under {len(names)} headings. The headings must be "
+                    f"the first row, and text that holds {delimiter!r} must be in quotes."
+                )
+            if any(cell.strip() for cell in row):
+                cells = (cell.replace("\r\n", "\n") for cell in row)
+                yield place, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise UserError(f"{path}, line {skipped + rows.line_num}: {error}.") from error

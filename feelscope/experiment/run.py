@@ -1,0 +1,64 @@
+"""The run folder: where each part of a run lives."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feelscope.errors import UserError
+from feelscope.experiment.conversations import Conversation
+from feelscope.experiment.transcripts import read_conversations
+from feelscope.files import read_json, write_json
+from feelscope.settings import require_format
+
+if TYPE_CHECKING:
+    from feelscope.engine.steering import Intervention
+
+FORMAT = 1
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.settings_path = self.folder / "run.json"
+        self.conversations_path = self.folder / "conversations.jsonl"
+        self.steering_path = self.folder / "steering.safetensors"
+        self.branches_path = self.folder / "branches.json"
+        self.loss_path = self.folder / "loss.jsonl"
+        self.ratings_folder = self.folder / "ratings"
+        self.projections_folder = self.folder / "projections"
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The contents of run.json. Reading them checks that this is a run we can open."""
+        if not self.settings_path.is_file():
+            problem = "it has no run.json" if self.folder.is_dir() else "there is no such folder"
+            raise UserError(
+                f"{self.folder} is not a run: {problem}. "
+                "Make one with `feelscope rollout` or `feelscope import`."
+            )
+        settings = read_json(self.settings_path)
+        found = settings.get("format") if isinstance(settings, dict) else None
+        require_format(found, FORMAT, self.settings_path)
+        return settings
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        self.settings = {"format": FORMAT} | settings
+        write_json(self.settings_path, self.settings)
+
+    def conversations(self) -> Iterator[Conversation]:
+        """The finished conversations, streamed."""
+        if self.settings and self.conversations_path.exists():
+            yield from read_conversations(self.conversations_path, growing=True)
+
+    def projections(self) -> list[Path]:
+        """Every finished projections file: projections/READER/SET.h5."""
+        return sorted(self.projections_folder.glob("*/*.h5"))
+
+    def interventions(self) -> "list[Intervention]":
+        """What steered this run, in the order applied."""
+        if not self.settings.get("steering"):
+            return []
+        from feelscope.engine.steering import load_interventions  # imports torch
+
+        return load_interventions(self.steering_path)

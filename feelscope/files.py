@@ -1,0 +1,119 @@
+"""Writing files so that a kill, a full disk or a second command cannot ruin them."""
+
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from feelscope.errors import UserError
+
+TEMPORARY = ".*.partial"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary name; what is written there replaces `path` whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(TEMPORARY.replace("*", uuid.uuid4().hex))
+    try:
+        yield temporary
+        _sync(temporary)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def exclusive(path: Path, *, shared: bool = False) -> Iterator[None]:
+    """Keep other commands off a folder or file. The system frees the lock when a process dies.
+
+    Holders that all pass `shared` admit each other, and nobody else.
+    """
+    lock = path / ".lock" if path.is_dir() else path.with_name(f".{path.name}.lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a+") as handle:
+        try:
+            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another feelscope command is writing to {path}. Wait for it to end."
+            ) from None
+        yield
+
+
+class Journal:
+    """Append-only JSON Lines. A record counts once its newline is on the disk.
+
+    One writer at a time: hold `exclusive` while appending.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.endswith(b"\n") and line.strip():
+                    try:
+                        yield json.loads(line)
+                    except ValueError as error:
+                        raise UserError(f"{self.path}, line {number}: {error}") from error
+
+    def append(self, *records: dict[str, Any]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab+") as file:
+            file.truncate(_whole_lines(file.fileno()))
+            file.write(b"".join(json_line(record) for record in records))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def json_line(record: dict[str, Any]) -> bytes:
+    # A lone surrogate can only stand inside a string, where its backslash form is valid JSON.
+    text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+    return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def _whole_lines(descriptor: int) -> int:
+    """The length of a file without the torn line that a killed writer may have left."""
+    stop = os.fstat(descriptor).st_size
+    while stop:
+        start = max(0, stop - 4096)
+        newline = os.pread(descriptor, stop - start, start).rfind(b"\n")
+        if newline >= 0:
+            return start + newline + 1
+        stop = start
+    return 0

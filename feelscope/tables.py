@@ -1,0 +1,25 @@
+"""CSV files in which text stays text."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from feelscope.files import atomic_path
+
+
+def defuse(frame: pd.DataFrame) -> pd.DataFrame:
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
+    texts = frame.select_dtypes(exclude=["number", "bool"]).columns
+    return frame.assign(**{name: frame[name].map(_as_text) for name in texts})
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    with atomic_path(path) as temporary:
+        defuse(frame).to_csv(temporary, index=False, lineterminator="\r\n")
+
+
+def _as_text(value: object) -> object:
+    risky = isinstance(value, str) and (
+        value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))
+    )
+    return f"'{value}" if risky else value
