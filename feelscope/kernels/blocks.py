@@ -1,0 +1,64 @@
+"""The plan for Triton's attention: which blocks of keys each block of queries has to visit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from feelscope.kernels.mask import ForestMask
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Query block b visits the key blocks keys[bounds[2b]:bounds[2b + 2]], all int32.
+
+    Those before bounds[2b + 1] are wholly visible to it, the others in part.
+    """
+
+    keys: Tensor  # with a spare entry at the end, since the kernel reads one ahead
+    bounds: Tensor
+    depth: Tensor  # these two are padded to whole blocks, with tokens that nobody sees
+    end: Tensor
+
+
+def plan_blocks(mask: ForestMask, window: int | None, rows: int, step: int) -> Blocks:
+    """Blocks of `rows` queries and `step` keys, where `rows` is a multiple of `step`."""
+    spare = -len(mask) % rows
+    depth, end = np.pad(mask.depth, (0, spare), "edge"), np.pad(mask.end, (0, spare))
+    query, key, partial = _visits(depth, end, len(mask), window or len(mask), rows, step)
+    group = 2 * query + partial
+    bounds = np.bincount(group + 1, minlength=2 * len(depth) // rows + 1).cumsum()
+    keys = np.append(key[group.argsort(kind="stable")], 0)
+    return Blocks(*(mask.upload(part.astype(np.int32)) for part in (keys, bounds, depth, end)))
+
+
+def _visits(
+    depth: np.ndarray, end: np.ndarray, tokens: int, reach: int, rows: int, step: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every (query block, key block) with a visible pair, and whether it also has a hidden one."""
+    key_depth, key_end = depth.reshape(-1, step), end.reshape(-1, step)
+    query_depth = depth.reshape(-1, rows)
+
+    # Without a window, a key block is seen from its own place to the end of its longest subtree.
+    own = np.arange(-(-tokens // step)) * step // rows
+    counts = (key_end.max(axis=1)[: len(own)] - 1) // rows + 1 - own
+    key = np.repeat(np.arange(len(own)), counts)
+    query = np.arange(len(key)) - np.repeat(counts.cumsum() - counts - own, counts)
+    in_reach = query_depth.min(axis=1)[query] - key_depth.max(axis=1)[key] < reach
+    query, key = query[in_reach], key[in_reach]
+
+    start = query * rows
+    stop = np.minimum(start + rows, tokens)
+    whole = ((key + 1) * step <= start + 1) & (key_end.min(axis=1)[key] >= stop)
+    whole &= query_depth.max(axis=1)[query] - key_depth.min(axis=1)[key] < reach
+
+    # The few pairs at the window's edge are settled key by key. A key from before the query block
+    # is seen if the shallowest of its descendants in that block is near enough.
+    nearest = depth[start] - key_depth.min(axis=1)[key] < reach
+    unsure = np.flatnonzero(~nearest & (key * step < start))
+    ends = key_end[key[unsure]]
+    shallowest = np.minimum.accumulate(query_depth, axis=1).ravel()
+    gap = shallowest[np.minimum(ends, stop[unsure, None]) - 1] - key_depth[key[unsure]]
+    seen = np.ones(len(key), dtype=bool)
+    seen[unsure] = ((ends > start[unsure, None]) & (gap < reach)).any(axis=1)
+    return query[seen], key[seen], ~whole[seen]

@@ -1,0 +1,119 @@
+"""Seeded calls of every kernel at a model's sizes, for the self-check and the benchmark."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.registry import Kernels
+
+_EPS = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """One kind of attention layer."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    window: int | None = None
+    qk_norm: bool = True
+    norm_v: bool = False
+    v_is_k: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What the kernels see of a model. A dense one has no experts."""
+
+    hidden: int
+    mlp: int
+    attention: tuple[Heads, ...]
+    activation: str = "gelu_tanh"
+    experts: int = 0
+    expert_width: int = 0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: str
+    variant: str
+    args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.variant}".strip()
+
+    def run(self, kernels: Kernels) -> Any:
+        """Call the kernel, which may overwrite `args`."""
+        return getattr(kernels, self.kernel)(*self.args, **self.options)
+
+
+def branching_forest(tokens: int, device: torch.device, tree: int = 8192) -> ForestMask:
+    """Trees of about `tree` tokens, each a trunk with a long branch and a short one near its end."""
+    depth, end = np.empty(tokens, dtype=np.int32), np.empty(tokens, dtype=np.int32)
+    for start in range(0, tokens, tree):
+        size = min(tree, tokens - start)
+        fork, short = size * 3 // 4, size // 50
+        depth[start : start + size] = np.r_[: size - short, fork : fork + short]
+        end[start : start + size] = start + size
+        end[start + fork : start + size - short] = start + size - short
+    return ForestMask(depth, end, device)
+
+
+def cases(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Case]:
+    """Random inputs for a pack, on its device. The global random state is left alone."""
+    tokens, hidden, device = len(mask), shape.hidden, mask.device
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(size, dtype=dtype, device=device, generator=generator)
+
+    def wide(*size: int) -> Tensor:
+        return normal(*size, dtype=torch.float32)
+
+    yield Case("norm", "", (normal(tokens, hidden), wide(hidden), _EPS))
+    for variant, update_gain, gain in (
+        ("", None, wide(hidden)),
+        ("with the update's norm", wide(hidden), wide(hidden)),
+        ("without the sum's norm", wide(hidden), None),
+    ):
+        options = {"update_gain": update_gain, "scale": 0.75, "gain": gain, "eps": _EPS}
+        yield Case("add_norm", variant, (normal(tokens, hidden), normal(tokens, hidden)), options)
+    yield Case("gated", "", (normal(tokens, 2 * shape.mlp), shape.activation))
+
+    for kind in shape.attention:
+        variant = f"{kind.heads}/{kind.kv_heads}×{kind.dim}"
+        variant += f" window {kind.window}" if kind.window else " global"
+        slots = kind.heads + kind.kv_heads * (1 if kind.v_is_k else 2)
+        angles = wide(tokens, kind.dim // 2)
+        options = {name: wide(kind.dim) if kind.qk_norm else None for name in ("q_gain", "k_gain")}
+        options |= {"heads": kind.heads, "kv_heads": kind.kv_heads}
+        options |= {"norm_v": kind.norm_v, "eps": _EPS}
+        inputs = (normal(tokens, slots * kind.dim), angles.cos(), angles.sin())
+        yield Case("qk_rope", variant, inputs, options)
+        qkv = normal(tokens, kind.heads + 2 * kind.kv_heads, kind.dim)
+        parts = qkv.split([kind.heads, kind.kv_heads, kind.kv_heads], dim=1)
+        # Sharper than usual, so that one key wrongly seen or missed moves some row a long way.
+        options = {"window": kind.window, "scale": 2 * kind.dim**-0.5}
+        yield Case("attention", variant, (*parts, mask), options)
+
+    if count := shape.experts:
+        gate_up = normal(count, 2 * shape.expert_width, hidden).mul_(hidden**-0.5)
+        down = normal(count, hidden, shape.expert_width)
+        routed = (normal(tokens, hidden), normal(tokens, count), wide(count), gate_up, down)
+        yield Case("experts", "", routed, {"top_k": shape.top_k, "activation": shape.activation})
+
+    # Replies of 1,000 tokens, each read at its first token and as the mean of the rest.
+    starts = np.arange(0, tokens, 1000)
+    offsets = np.unique(np.r_[starts, starts + 1, tokens]).astype(np.int32)
+    index = np.arange(tokens, dtype=np.int32)
+    yield Case("pool", "", (normal(tokens, hidden), mask.upload(index), mask.upload(offsets)))
+    yield Case("project", "", (wide(len(offsets) - 1, hidden), wide(hidden), wide(171, hidden)))

@@ -1,0 +1,31 @@
+"""What the Triton kernels share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from feelscope.kernels import tiles
+
+_INTERPRETED = tl.constexpr(tiles.INTERPRETED)
+
+
+def row_stride(x: Tensor) -> int:
+    """The distance between rows, for a tensor whose every row is one piece of memory."""
+    if len(x) and not x[0].is_contiguous():
+        raise ValueError(f"rows must be contiguous: shape {tuple(x.shape)}, strides {x.stride()}")
+    return x.stride(0)
+
+
+@triton.jit
+def span(block, SIZE: tl.constexpr):
+    """The indices in a block, in 64 bits: times a stride they can pass 2**31."""
+    return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def dot(a, b, total):
+    """total + a @ b, summed in float32. Float32 operands are never rounded to TF32."""
+    if _INTERPRETED:  # which would multiply the bit patterns of bfloat16 numbers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")

@@ -1,0 +1,171 @@
+"""A mixture of experts in four kernels: route, gate|up with its activation, down, and sum.
+
+A pair is a token with one of its experts. Pairs are sorted by expert and cut into blocks that each
+belong to one. The host never learns how many blocks there are: it launches enough for the worst
+case, and the spare programs return at once. Each result has one writer, so there are no atomics.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from feelscope.kernels.common_triton import dot, row_stride, span
+from feelscope.kernels.gated_triton import IS_GELU, activate
+from feelscope.kernels.tiles import expert_tiles, row_options
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route(
+    Logits, Scale, Chosen, Weights, stride, tokens,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, SLOTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = span(tl.program_id(0), ROWS)[:, None]
+    expert = tl.arange(0, COLUMNS)[None, :]
+    slot = tl.arange(0, SLOTS)[None, :]
+    logits = tl.load(Logits + row * stride + expert, (row < tokens) & (expert < EXPERTS), 0.0)
+    logits = tl.where(expert < EXPERTS, logits.to(tl.float32), float("-inf"))
+    chosen = tl.zeros([ROWS, SLOTS], tl.int32)
+    ranked = tl.full([ROWS, SLOTS], float("-inf"), tl.float32)
+    for rank in range(TOP):
+        best = tl.max(logits, 1)[:, None]
+        # The lowest of equal experts, and a real one even if the logits are NaN.
+        winner = tl.min(tl.where(logits == best, expert, EXPERTS - 1), 1)[:, None]
+        chosen = tl.where(slot == rank, winner, chosen)
+        ranked = tl.where(slot == rank, best, ranked)
+        logits = tl.where(expert == winner, float("-inf"), logits)
+    weights = tl.exp(ranked - tl.max(ranked, 1)[:, None])
+    weights = weights / tl.sum(weights, 1)[:, None] * tl.load(Scale + chosen)
+    inside = (row < tokens) & (slot < TOP)
+    tl.store(Chosen + row * TOP + slot, chosen.to(Chosen.dtype.element_ty), inside)
+    tl.store(Weights + row * TOP + slot, weights, inside)
+
+
+@triton.jit
+def _grouped(
+    X, W, Out, Order, Blocks, x_stride, expert_stride,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TOP: tl.constexpr, GELU: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One tile of a block of pairs times its expert's W [OUTPUTS, INPUTS], transposed.
+
+    The gate|up product gathers tokens and writes in sorted order. The down product, for which GELU
+    is None, reads in sorted order and writes each pair back to its own place.
+    """
+    across = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    part = tl.program_id(0) % across
+    Block = Blocks + tl.program_id(0) // across * 3
+    expert, first, stop = tl.load(Block), tl.load(Block + 1), tl.load(Block + 2)
+    if first >= stop:
+        return
+
+    # Rows and columns past the edge repeat the last one, which keeps masks out of the loop.
+    place = tl.minimum(first + tl.arange(0, ROWS), stop - 1)
+    column = tl.minimum(span(part, COLUMNS), OUTPUTS - 1)
+    source = place
+    if GELU is not None:
+        source = tl.load(Order + place) // TOP
+        column = column // 2 + column % 2 * (OUTPUTS // 2)  # each gate next to its up
+    inner = tl.arange(0, STEP)
+    X += source[:, None] * x_stride + inner[None, :]
+    W += expert * expert_stride + column[None, :] * INPUTS + inner[:, None]
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for done in range(0, INPUTS, STEP):
+        if INPUTS % STEP == 0:
+            x, w = tl.load(X + done), tl.load(W + done)
+        else:
+            x = tl.load(X + done, inner[None, :] < INPUTS - done, 0.0)
+            w = tl.load(W + done, inner[:, None] < INPUTS - done, 0.0)
+        total = dot(x, w, total)
+
+    live = first + tl.arange(0, ROWS) < stop
+    if GELU is not None:
+        gate, up = tl.split(tl.reshape(total, [ROWS, COLUMNS // 2, 2]))
+        _store(Out, activate(gate, GELU) * up, place, live, span(part, COLUMNS // 2), OUTPUTS // 2)
+    else:
+        _store(Out, total, tl.load(Order + place), live, span(part, COLUMNS), OUTPUTS)
+
+
+@triton.jit
+def _store(Out, values, row, live, column, WIDTH: tl.constexpr):
+    inside = live[:, None] & (column[None, :] < WIDTH)
+    tl.store(Out + row[:, None] * WIDTH + column[None, :], values.to(Out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    Pairs, Weights, Out, tokens,
+    WIDTH: tl.constexpr, TOP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    across = (WIDTH + COLUMNS - 1) // COLUMNS
+    token = span(tl.program_id(0) // across, ROWS)
+    column = span(tl.program_id(0) % across, COLUMNS)
+    live = token < tokens
+    inside = live[:, None] & (column[None, :] < WIDTH)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for slot in tl.static_range(TOP):
+        pair = token[:, None] * TOP + slot
+        result = tl.load(Pairs + pair * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
+        total += result * tl.load(Weights + pair, live[:, None], 0.0)
+    _store(Out, total, token, live, column, WIDTH)
+
+
+def experts(
+    x: Tensor,
+    logits: Tensor,
+    expert_scale: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    top_k: int,
+    activation: str,
+) -> Tensor:
+    tokens, width = x.shape
+    tiles = expert_tiles(x.dtype)
+    chosen, weights = _choose(logits, expert_scale, top_k)
+    owners, order = chosen.flatten().sort(stable=True)
+    blocks = _blocks(owners, len(gate_up), tiles[0].rows)
+
+    for w, tile, gelu in zip((gate_up, down), tiles, (IS_GELU[activation], None), strict=True):
+        _, outputs, inputs = w.shape
+        product = x.new_empty(len(order), outputs if gelu is None else outputs // 2)
+        _grouped[(len(blocks) * triton.cdiv(outputs, tile.columns),)](
+            x, w, product, order, blocks, row_stride(x), row_stride(w),
+            inputs, outputs, top_k, gelu, **tile.options,
+        )  # fmt: skip
+        x = product
+
+    out = x.new_empty(tokens, width)
+    options = row_options(min(width, 256))
+    programs = triton.cdiv(tokens, options["ROWS"]) * triton.cdiv(width, options["COLUMNS"])
+    _combine[(programs,)](x, weights, out, tokens, width, top_k, **options)
+    return out
+
+
+def _choose(logits: Tensor, expert_scale: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    tokens, count = logits.shape
+    chosen = logits.new_empty(tokens, top_k, dtype=torch.int16)  # short keys sort faster
+    weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
+    options = row_options(count)
+    _route[(triton.cdiv(tokens, options["ROWS"]),)](
+        logits, expert_scale.contiguous(), chosen, weights, row_stride(logits), tokens,
+        count, top_k, triton.next_power_of_2(top_k), **options,
+    )  # fmt: skip
+    return chosen, weights
+
+
+def _blocks(owners: Tensor, count: int, rows: int) -> Tensor:
+    """Int64 [blocks, 3]: expert, first pair, and the end of that expert's pairs.
+
+    `owners` is the sorted expert of every pair. bincount would wait for the device; these do not.
+    """
+    device = owners.device
+    bounds = torch.searchsorted(owners, torch.arange(count + 1, dtype=owners.dtype, device=device))
+    sizes = (bounds.diff() + rows - 1) // rows
+    ends = sizes.cumsum(0)
+    block = torch.arange(len(owners) // rows + count, device=device)
+    # Spare blocks fall to the last expert, and start past the end of its pairs.
+    expert = torch.searchsorted(ends[:-1], block, right=True)
+    first = (bounds[:-1] - (ends - sizes) * rows)[expert] + block * rows
+    return torch.stack([expert, first, bounds[1:][expert]], dim=1)

@@ -1,0 +1,72 @@
+"""Checking the Triton kernels against their references, on the hardware about to run them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from feelscope.kernels.cases import Case, Heads, Shape, branching_forest, cases
+from feelscope.kernels.registry import Kernels, load_kernels
+
+# bfloat16 keeps 8 bits, and the two paths round at different places. Readings are always float32.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_READINGS = ("pool", "project")
+
+SMALL = Shape(
+    hidden=80,
+    mlp=48,
+    attention=(Heads(heads=2, kv_heads=1, dim=32, window=40, norm_v=True),),
+    experts=4,
+    expert_width=32,
+    top_k=2,
+)
+
+
+class Comparison(NamedTuple):
+    kernel: str
+    error: float  # the relative L2 error of the worst row; infinite if any value is NaN
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def compare_kernels(
+    device: torch.device | str,
+    dtype: torch.dtype,
+    shape: Shape = SMALL,
+    *,
+    kernels: Kernels | None = None,
+) -> list[Comparison]:
+    """Run each of `kernels` (Triton's by default) and its torch reference on the same input.
+
+    The input is a pack of two trees, one of them longer than any window. Given the model's shape,
+    this compiles the kernels that the job is about to use, so it adds little to the start.
+    """
+    kernels, reference = kernels or load_kernels("triton"), load_kernels("torch")
+    tree = 301 + max(kind.window or 0 for kind in shape.attention)
+    mask = branching_forest(tree + 50, torch.device(device), tree)
+    results = []
+    for case in cases(shape, mask, dtype):
+        pairs = zip(_outputs(case, kernels), _outputs(case, reference), strict=True)
+        error = max(_worst_row(found, wanted) for found, wanted in pairs)
+        tolerance = _TOLERANCE[torch.float32 if case.kernel in _READINGS else dtype]
+        results.append(Comparison(case.name, error, tolerance))
+    return results
+
+
+def _outputs(case: Case, kernels: Kernels) -> list[Tensor]:
+    # Only these write to their inputs. The rest keep their strides, and their weights stay put.
+    if case.kernel in ("add_norm", "qk_rope", "gated"):
+        case = replace(case, args=tuple(x.clone() if torch.is_tensor(x) else x for x in case.args))
+    result = case.run(kernels)
+    if case.kernel == "add_norm":
+        return [case.args[0]] if result is None else [case.args[0], result]
+    return list(result) if case.kernel == "qk_rope" else [result]
+
+
+def _worst_row(found: Tensor, wanted: Tensor) -> float:
+    errors = (found.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
