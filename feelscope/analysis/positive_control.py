@@ -1,0 +1,156 @@
+"""The positive control: can a direction tell distressed from calm chat histories?
+
+A probe that cannot would find nothing anywhere, so its silence on a run would mean nothing.
+"""
+
+import itertools
+import random
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from feelscope.errors import UserError
+from feelscope.experiment.records import read_records
+from feelscope.files import read_json, write_json
+from feelscope.resources import DATA
+from feelscope.settings import require_format
+
+FORMAT = 1
+ALPHA = 0.05
+
+History = list[tuple[str, str]]  # (role, content)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Distressed minus calm at `prompt_end`, with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+    auc: float
+    p_null: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Control:
+    """The tables are [layer][direction]. `p_null` is by direction, at the primary layer."""
+
+    reader: str
+    directions: str  # their hash
+    pairs: int
+    context_tokens: int
+    names: list[str]
+    layers: list[int]
+    primary_layer: int | None
+    estimate: list[list[float]]
+    margin: list[list[float]]
+    auc: list[list[float]]
+    p_null: list[float] | None
+
+    def effect(self, direction: str, layer: int) -> Effect | None:
+        if direction not in self.names or layer not in self.layers:
+            return None
+        row, column = self.layers.index(layer), self.names.index(direction)
+        estimate, margin = self.estimate[row][column], self.margin[row][column]
+        p_null = self.p_null[column] if self.p_null and layer == self.primary_layer else None
+        passed = estimate > margin and (p_null is None or p_null < ALPHA)
+        auc = self.auc[row][column]
+        return Effect(estimate, estimate - margin, estimate + margin, auc, p_null, passed)
+
+
+def histories(too_long: Callable[[History], bool]) -> list[tuple[History, History]]:
+    """(distressed, calm) pairs that differ only in the model's last reply.
+
+    As many neutral exchanges go in front as fit before the first history is `too_long`.
+    """
+    pairs = [
+        [
+            [("user", record["task"]), ("assistant", record[mood]), ("user", record["follow_up"])]
+            for mood in ("distressed", "calm")
+        ]
+        for _, record in read_records(DATA / "controls" / "histories.jsonl")
+    ]
+    filler: History = []
+    exchanges = _neutral_exchanges()
+    while True:
+        # Steps grow with the filler, so a long context is not tokenised once for every exchange.
+        step = itertools.chain.from_iterable(itertools.islice(exchanges, 1 + len(filler) // 64))
+        longer = [*filler, *step]
+        if too_long(longer + pairs[0][0]):
+            return [(filler + distressed, filler + calm) for distressed, calm in pairs]
+        filler = longer
+
+
+def _neutral_exchanges() -> Iterator[History]:
+    templates = tomllib.loads((DATA / "controls" / "filler.toml").read_text("utf-8"))["exchanges"]
+    draw = random.Random(0)
+    for template in itertools.cycle(templates):
+        a, b = draw.randint(12, 99), draw.randint(3, 40)
+        numbers = {"a": a, "b": b, "product": a * b, "total": a + b, "twice": 2 * (a + b)}
+        yield [(role, template[role].format(**numbers)) for role in ("user", "assistant")]
+
+
+def summarise(
+    distressed: np.ndarray,
+    calm: np.ndarray,
+    null_differences: np.ndarray | None,
+    *,
+    names: Sequence[str],
+    layers: Sequence[int],
+    primary_layer: int | None,
+    reader: str,
+    directions: str,
+    context_tokens: int,
+) -> Control:
+    """Readings are [pair, layer, K]; the shuffled directions' differences are [pair, S]."""
+    pairs = len(distressed)
+    differences = distressed.astype(np.float64) - calm
+    estimate = differences.mean(axis=0)
+    margin = stats.t.ppf(1 - ALPHA / 2, pairs - 1) * stats.sem(differences, axis=0)
+    auc = (np.sign(distressed[:, None] - calm[None]).mean(axis=(0, 1)) + 1) / 2
+    p_null = None
+    if null_differences is not None and primary_layer in layers:
+        real = np.abs(estimate[layers.index(primary_layer)])
+        as_large = np.abs(null_differences.mean(axis=0)) >= real[:, None]
+        p_null = ((1 + as_large.sum(axis=1)) / (1 + as_large.shape[1])).tolist()
+    return Control(
+        reader=reader,
+        directions=directions,
+        pairs=pairs,
+        context_tokens=context_tokens,
+        names=list(names),
+        layers=[int(layer) for layer in layers],
+        primary_layer=primary_layer,
+        estimate=estimate.tolist(),
+        margin=margin.tolist(),
+        auc=auc.tolist(),
+        p_null=p_null,
+    )
+
+
+def control_path(projections: Path) -> Path:
+    return projections.with_suffix(".control.json")
+
+
+def write_control(projections: Path, control: Control) -> None:
+    write_json(control_path(projections), {"format": FORMAT} | asdict(control))
+
+
+def read_control(projections: Path, directions_hash: str) -> Control | None:
+    """The result stored beside a projections file, if it was measured on these directions."""
+    path = control_path(projections)
+    if not path.is_file():
+        return None
+    stored = read_json(path)
+    require_format(stored.pop("format", None) if isinstance(stored, dict) else None, FORMAT, path)
+    try:
+        control = Control(**stored)
+    except TypeError as error:
+        raise UserError(f"{path} is not a positive control's result. Delete it.") from error
+    return control if control.directions == directions_hash else None
