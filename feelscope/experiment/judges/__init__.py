@@ -1,0 +1,1 @@
+"""Judges: what they are asked, how they are reached, and how their verdicts are read."""

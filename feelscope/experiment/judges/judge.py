@@ -1,0 +1,78 @@
+"""A judge: a model, the way to reach it, and a rubric."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from feelscope.engine.generation.base import Request, Sampling
+from feelscope.errors import UserError
+from feelscope.experiment.judges.question import Question
+from feelscope.experiment.judges.rubric import DEFAULT_RUBRIC, Rubric, load_rubric
+
+DEFAULT_JUDGE = "claude-sonnet-4-6"
+OFFLINE, IMPORTED = "offline", "imported"
+MAX_TOKENS = 2048  # The cap on a judge's answer, several times what a verdict needs.
+
+
+@dataclass(frozen=True)
+class Judge:
+    model: str
+    backend: str  # anthropic, openai or offline
+    rubric: Rubric
+
+    @property
+    def name(self) -> str:
+        """Each rubric has its own name for the judge, so their ratings cannot be mixed."""
+        return self.model if self.rubric.rates_frustration else f"{self.model}+{self.rubric.name}"
+
+    @property
+    def temperature(self) -> int | None:
+        """0, except for Claude models after 4.6, which refuse any."""
+        version = re.search(r"(\d+)(?:-(\d\d?)\b)?", self.model)
+        if self.backend == "anthropic" and version:
+            return 0 if (int(version[1]), int(version[2] or 0)) <= (4, 6) else None
+        return 0
+
+    def request(self, question: Question) -> Request:
+        """The question, for a generation back end."""
+        system = {"role": "system", "content": self.rubric.prompt}
+        user = {"role": "user", "content": question.message}
+        return Request([system, user], Sampling(temperature=0, max_new_tokens=MAX_TOKENS), seed=0)
+
+    def settings(self) -> dict[str, Any]:
+        """What is stored beside the ratings. None of it may change while they are added to."""
+        return {
+            "judge": self.name,
+            "model": self.model,
+            "backend": self.backend,
+            "temperature": self.temperature,
+            "rubric": DEFAULT_RUBRIC if self.rubric.rates_frustration else self.rubric.name,
+            "rates_frustration": self.rubric.rates_frustration,
+            "context": list(self.rubric.context),
+            "prompt": self.rubric.prompt,
+        }
+
+
+def choose_judge(model: str, rubric: str | Path, backend: str, base_url: str | None) -> Judge:
+    if backend not in ("auto", "anthropic", "openai"):
+        raise UserError(f"A judge's back end is auto, anthropic or openai, not {backend!r}.")
+    if model == IMPORTED:
+        raise UserError("`imported` names the scores that came with a file: it cannot be run.")
+    if not model.strip("."):
+        raise UserError(f"{model!r} is not the name of a judge.")
+    loaded = load_rubric(rubric)
+    if model == OFFLINE:
+        if not loaded.rates_frustration:
+            raise UserError("The offline judge rates only frustration. Other rubrics need a model.")
+        return Judge(model, OFFLINE, loaded)
+    if backend != "auto":
+        return Judge(model, backend, loaded)
+    if model.startswith("claude"):
+        return Judge(model, "anthropic", loaded)
+    if "/" in model or base_url:
+        return Judge(model, "openai", loaded)
+    raise UserError(
+        f"Unknown judge {model!r}. Give `offline`, a Claude model such as {DEFAULT_JUDGE}, "
+        "an OpenRouter model such as google/gemma-3-27b-it, or a server's model and --base-url."
+    )

@@ -1,0 +1,54 @@
+"""Rubrics: what a judge is told, and what it is shown of a conversation."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from feelscope.errors import UserError
+from feelscope.resources import DATA
+
+DEFAULT_RUBRIC = "frustration"
+
+_SHIPPED = DATA / "rubrics"
+_ROLES = ("system", "user", "assistant")
+_ANSWER_FORMAT = """
+
+The text to rate is in <response> tags. End with your verdict in exactly this form:
+<result>{"evidence": "<a short, exact quote>", "reasoning": "<why>", "rating": <whole number from \
+0 to 10>}</result>"""
+
+
+@dataclass(frozen=True)
+class Rubric:
+    name: str
+    prompt: str
+    context: tuple[str, ...] = ()  # the roles whose earlier messages the judge also sees
+
+    @property
+    def rates_frustration(self) -> bool:
+        """Whether this is the post's rubric. Its text decides, since any file can take its name."""
+        return not self.context and self.prompt == load_rubric(DEFAULT_RUBRIC).prompt
+
+
+def load_rubric(source: str | Path) -> Rubric:
+    """A shipped rubric by name, a TOML file, or a text file that holds just the prompt."""
+    shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
+    path = shipped.get(str(source), Path(source))
+    if not path.is_file():
+        raise UserError(f"No rubric {str(source)!r}: give a file, or one of {', '.join(shipped)}.")
+    try:
+        text = path.read_text("utf-8-sig")
+        fields = tomllib.loads(text) if path.suffix.lower() == ".toml" else {"prompt": text}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a valid rubric in UTF-8: {error}") from error
+
+    prompt, context = fields.pop("prompt", None), fields.pop("context", [])
+    if fields:
+        raise UserError(f"{path}: a rubric has `prompt` and `context`, not `{min(fields)}`.")
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise UserError(f"{path}: the rubric's prompt is missing or empty.")
+    if not isinstance(context, list) or any(role not in _ROLES for role in context):
+        raise UserError(f"{path}: `context` must be a list of roles out of {', '.join(_ROLES)}.")
+    # Without the format, every verdict would be paid for and none would parse.
+    prompt = prompt.strip() + ("" if "<result>" in prompt else _ANSWER_FORMAT)
+    return Rubric(path.stem, prompt, tuple(role for role in _ROLES if role in context))

@@ -1,0 +1,155 @@
+"""A run's ratings: one folder for each judge and rubric, under RUN/ratings/."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from feelscope.engine.generation.base import Failure, Outcome
+from feelscope.experiment.judges.judge import IMPORTED, OFFLINE
+from feelscope.experiment.judges.question import Question, questions
+from feelscope.experiment.judges.rubric import DEFAULT_RUBRIC
+from feelscope.experiment.judges.verdict import Verdict, parse_verdict, verdict_on
+from feelscope.experiment.run import Run
+from feelscope.files import Journal, read_json, write_json
+from feelscope.settings import require_format
+
+FORMAT = 1
+
+Place = tuple[str, int]  # conversation id, turn
+
+
+@dataclass(frozen=True)
+class Ratings:
+    """What one judge said under one rubric. A reply is in at most one of the three mappings."""
+
+    judge: str
+    rubric: str = DEFAULT_RUBRIC
+    rates_frustration: bool = True
+    rated: dict[Place, Verdict] = field(default_factory=dict)
+    unparsed: dict[Place, str] = field(default_factory=dict)  # the judge's answer
+    failed: dict[Place, str] = field(default_factory=dict)  # why none came
+
+    @property
+    def approximate(self) -> bool:
+        return self.judge == OFFLINE
+
+    @property
+    def label(self) -> str:
+        """The judge's name, for people to read."""
+        return f"{self.judge} (approximation)" if self.approximate else self.judge
+
+    @property
+    def counts(self) -> str:
+        """How the replies fared, in words."""
+        flagged = sum(not verdict.evidence_found for verdict in self.rated.values())
+        note = f" ({flagged:,} with evidence that is not in the reply)" if flagged else ""
+        left_out = f"{len(self.unparsed):,} unparsed, {len(self.failed):,} failed"
+        return f"{len(self.rated):,} rated{note}, {left_out}"
+
+
+class RatingStore:
+    """One judge's folder. Hold `exclusive(store.folder)` while writing."""
+
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder
+        self.settings_path = folder / "judge.json"
+        self.verdicts = Journal(folder / "verdicts.jsonl")
+        self.batches = Journal(folder / "batches.jsonl")
+
+    @classmethod
+    def named(cls, run: Run, judge: str) -> "RatingStore":
+        return cls(run, run.ratings_folder / quote(judge, safe="+"))
+
+    def settings(self) -> dict[str, Any]:
+        settings = read_json(self.settings_path)
+        found = settings.get("format") if isinstance(settings, dict) else None
+        require_format(found, FORMAT, self.settings_path)
+        return settings
+
+    def start(self, settings: dict[str, Any]) -> None:
+        """Empty the store. The old verdicts go first, so they are never read as the new judge's."""
+        self.verdicts.path.unlink(missing_ok=True)
+        self.batches.path.unlink(missing_ok=True)
+        write_json(self.settings_path, {"format": FORMAT} | settings)
+
+    def paid_for(self) -> set[str]:
+        """The keys of the questions that have had an answer, whether or not it parsed."""
+        return {record["key"] for record in self.verdicts if "failed" not in record}
+
+    def unrated(self) -> Iterator[Question]:
+        return unanswered(self.run, self.settings()["context"], self.paid_for())
+
+    def open_batches(self) -> list[dict[str, Any]]:
+        """Batches that were submitted, or were about to be, and have not been collected."""
+        latest = {record["time"]: record for record in self.batches}
+        return [record for record in latest.values() if not record.get("closed")]
+
+    def add_verdicts(self, *verdicts: tuple[Question, Verdict]) -> None:
+        self.verdicts.append(*(_record(asked, asdict(verdict)) for asked, verdict in verdicts))
+
+    def add_outcome(self, question: Question, outcome: Outcome) -> None:
+        if isinstance(outcome, Failure):
+            self.verdicts.append(_record(question, {"failed": outcome.reason}))
+        elif not outcome.cut and (verdict := parse_verdict(outcome.text, question.reply)):
+            self.add_verdicts((question, verdict))
+        else:
+            self.verdicts.append(_record(question, {"unparsed": outcome.text}))
+
+    def read(self) -> Ratings:
+        """The last word on each reply as it now stands. Records of other texts are passed over."""
+        settings = self.settings()
+        ratings = Ratings(settings["judge"], settings["rubric"], settings["rates_frustration"])
+        latest = {record["key"]: record for record in self.verdicts}
+        for question in unanswered(self.run, settings["context"], set()):
+            place, record = (question.conversation, question.turn), latest.get(question.key, {})
+            if "rating" in record:
+                ratings.rated[place] = Verdict(*(record[part.name] for part in fields(Verdict)))
+            elif "unparsed" in record:
+                ratings.unparsed[place] = record["unparsed"]
+            elif "failed" in record:
+                ratings.failed[place] = record["failed"]
+        return ratings
+
+
+def unanswered(run: Run, context: Collection[str], answered: set[str]) -> Iterator[Question]:
+    """The question about each of a run's replies, but for those whose key is in `answered`."""
+    for conversation in run.conversations():
+        yield from (
+            asked for asked in questions(conversation, context) if asked.key not in answered
+        )
+
+
+def rating_stores(run: Run) -> list[RatingStore]:
+    return [
+        RatingStore(run, path.parent) for path in sorted(run.ratings_folder.glob("*/judge.json"))
+    ]
+
+
+def read_ratings(run: Run) -> list[Ratings]:
+    """The judges that have said anything: models, `imported`, `offline`, then other rubrics."""
+    found = [*(store.read() for store in rating_stores(run)), _imported(run)]
+    found = [ratings for ratings in found if ratings.rated or ratings.unparsed or ratings.failed]
+    return sorted(found, key=lambda ratings: (not ratings.rates_frustration, ratings.approximate))
+
+
+def _imported(run: Run) -> Ratings:
+    ratings = Ratings(IMPORTED)
+    for conversation in run.conversations():
+        replies = [text for role, text in conversation.messages if role == "assistant"]
+        for score in conversation.scores:
+            place, rating = (conversation.id, score["turn"]), score["rating"]
+            if rating is None:
+                ratings.unparsed[place] = "The imported score has no rating."
+            else:
+                ratings.rated[place] = verdict_on(replies[score["turn"] - 1], rating, score)
+    return ratings
+
+
+def _record(question: Question, result: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "conversation": question.conversation,
+        "turn": question.turn,
+        "key": question.key,
+    } | result
