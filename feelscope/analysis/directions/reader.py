@@ -1,0 +1,126 @@
+"""Streaming plain texts through the engine."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.forest import DEFAULT_MAX_TOKENS, Pack, make_packs
+from feelscope.engine.model import Model
+from feelscope.engine.pooling import Pooling
+from feelscope.engine.transfer import upload
+from feelscope.errors import UserError
+from feelscope.experiment.stories import Story
+from feelscope.progress import Advance, progress
+
+TEXTS_AT_A_TIME = 256
+# Refused without being tokenised: no token is this many characters long on average.
+CHARACTERS_PER_TOKEN = 32
+
+Layers = Iterator[tuple[int, Tensor]]
+
+
+class Encoder:
+    """Tokenises texts as they are, with no chat template, after the BOS that the model expects."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, tokenizer = checkpoint, checkpoint.tokenizer
+        bos = tokenizer.bos_token_id
+        # Some tokenizers leave it to their template to write BOS.
+        expected = bos in tokenizer("")["input_ids"] or "bos_token" in str(tokenizer.chat_template)
+        self._start = [bos] if expected and bos is not None else []
+
+    def __call__(self, stories: Iterable[Story]) -> Iterator[tuple[Story, list[int]]]:
+        stories, context = iter(stories), self._checkpoint.context
+        while batch := list(itertools.islice(stories, TEXTS_AT_A_TIME)):
+            for story in batch:
+                if len(story.text) > CHARACTERS_PER_TOKEN * context:
+                    raise self._too_long(story)
+            encoded = self._checkpoint.tokenizer(
+                [story.text for story in batch],
+                add_special_tokens=False,
+                split_special_tokens=True,  # a text that spells <bos> stays text
+                verbose=False,
+            )
+            for story, ids in zip(batch, encoded["input_ids"], strict=True):
+                if len(self._start + ids) > context:
+                    raise self._too_long(story)
+                yield story, self._start + ids
+
+    def count(self, stories: Iterable[Story]) -> int:
+        """Their tokens. Calling it first finds a text that is too long before any work is done."""
+        return sum(len(ids) for _, ids in self(stories))
+
+    def _too_long(self, story: Story) -> UserError:
+        return UserError(
+            f"{story.place}: the text is longer than the {self._checkpoint.context} tokens "
+            f"that {self._checkpoint.name} can read."
+        )
+
+
+def body(path: np.ndarray) -> np.ndarray:
+    """A text's tokens after its first quarter, and never the first, which is an attention sink."""
+    return path[max(1, len(path) // 4) :] if len(path) > 1 else path
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Use up each batch's layers before asking for the next batch."""
+
+    model: Model
+    encoder: Encoder
+    max_tokens: int | None = None
+
+    def means(self, stories: Iterable[Story], total: int) -> Iterator[tuple[list[Story], Layers]]:
+        """Batches of stories in their order, each with every layer's [story, hidden] means."""
+        with progress("Reading stories", total) as advance:
+            for batch, pack, bodies in self._packs(stories):
+                pool = Pooling(bodies, self.model)
+                yield batch, ((n, pool(states)) for n, states in self._run(pack, advance))
+
+    def tokens(self, texts: Iterable[Story], total: int) -> Layers:
+        """Each layer's [token, hidden] states, batch after batch."""
+        with progress("Reading neutral texts", total) as advance:
+            for _, pack, bodies in self._packs(texts):
+                index = upload(np.concatenate(bodies), self.model.device)
+                for layer, states in self._run(pack, advance):
+                    yield layer, states.index_select(0, index).float()
+
+    def last_tokens(self, sequences: Sequence[list[int]]) -> Iterator[tuple[list[int], Layers]]:
+        """Groups of sequences, by number, each with every layer's state at their last tokens."""
+        packs = make_packs(sequences, self.max_tokens)
+        with progress("Reading chat histories", sum(map(len, packs))) as advance:
+            for pack in packs:
+                pool = Pooling([path[-1:] for path in pack.paths.values()], self.model)
+                layers = self._run(pack, advance, len(pack))
+                yield list(pack.paths), ((n, pool(states)) for n, states in layers)
+
+    def _packs(
+        self, stories: Iterable[Story]
+    ) -> Iterator[tuple[list[Story], Pack, list[np.ndarray]]]:
+        for batch in self._batches(stories):
+            (pack,) = make_packs([ids for _, ids in batch], sum(len(ids) for _, ids in batch))
+            bodies = [body(pack.paths[number]) for number in range(len(batch))]
+            yield [story for story, _ in batch], pack, bodies
+
+    def _batches(self, stories: Iterable[Story]) -> Iterator[list[tuple[Story, list[int]]]]:
+        batch: list[tuple[Story, list[int]]] = []
+        size = 0
+        for story, ids in self.encoder(stories):
+            if batch and size + len(ids) > (self.max_tokens or DEFAULT_MAX_TOKENS):
+                yield batch
+                batch, size = [], 0
+            batch.append((story, ids))
+            size += len(ids)
+        if batch:
+            yield batch
+
+    def _run(self, pack: Pack, advance: Advance, tokens: int | None = None) -> Layers:
+        tokens = tokens or sum(map(len, pack.paths.values()))
+        share = tokens / len(self.model.weights.layers)
+        for layer, states in self.model.run(pack):
+            yield layer, states
+            advance(share, tokens=share)

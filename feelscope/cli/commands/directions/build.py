@@ -1,0 +1,59 @@
+"""`feelscope directions build`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("build")
+@click.argument("stories", type=options.PATH)
+@click.option("--model", required=True, metavar="M", help="A Hugging Face name or a folder.")
+@click.option("--out", required=True, type=options.PATH, help="The safetensors file to write.")
+@click.option(
+    "--neutral",
+    type=options.PATH,
+    help="Texts whose tokens are to read 0 ± 1.  [default: the shipped ones]",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["whiten", "pca"]),
+    default="whiten",
+    show_default=True,
+    help="pca removes the neutral texts' top principal components instead of whitening.",
+)
+@click.option(
+    "--hold-out",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Leave N topics out, for `directions check` to score the file on.",
+)
+@click.option(
+    "--primary-layer",
+    type=click.IntRange(min=0),
+    help="Where the shuffled directions are built.  [default: two thirds of the depth]",
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="For shuffles and --hold-out.")
+@options.dtype
+@options.kernels
+@options.max_tokens
+@options.overwrite
+def command(stories: Path, out: Path, **settings: Any) -> None:
+    """Build directions from stories, or from pairs of contrasting texts.
+
+    STORIES is JSON Lines or CSV with `emotion`, `topic` and `text`, or with `name`, `positive` and
+    `negative`.
+
+    \b
+    Example:
+      feelscope directions build stories.jsonl --model google/gemma-3-27b-it \\
+          --hold-out 10 --out feelings.safetensors
+    """
+    from feelscope.workflows.build_directions import build_directions
+
+    built = build_directions(stories, out=out, **settings)
+    layers, count, _ = built.directions.shape
+    click.echo(f"{out}: {count} directions at {layers} layers, primary layer {built.primary_layer}")

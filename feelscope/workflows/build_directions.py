@@ -1,0 +1,80 @@
+"""`feelscope directions build`."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from feelscope.analysis.depth import two_thirds
+from feelscope.analysis.directions.building import Build
+from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.engine.architecture import read_architecture
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import choose_dtype
+from feelscope.engine.directions import Directions
+from feelscope.engine.loading import load_model
+from feelscope.errors import UserError
+from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, neutral_hash
+from feelscope.files import exclusive
+from feelscope.settings import require_same
+
+
+def build_directions(
+    stories: str | Path,
+    *,
+    model: str,
+    out: str | Path,
+    neutral: str | Path | None = None,
+    method: str = "whiten",
+    hold_out: int = 0,
+    primary_layer: int | None = None,
+    seed: int = 0,
+    dtype: str = "auto",
+    kernels: str = "auto",
+    max_tokens: int | None = None,
+    overwrite: bool = False,
+) -> Directions:
+    """Build directions from stories or contrasting pairs, and save them as `out`.
+
+    `hold_out` topics are left unread, for `check_directions` to score the file on.
+    """
+    corpus, out, neutral = Corpus(Path(stories)), Path(out), Path(neutral or DEFAULT_NEUTRAL)
+    if out.is_dir() or out.resolve() in (corpus.path.resolve(), neutral.resolve()):
+        raise UserError(f"--out must name a new file, such as feelings.safetensors, not {out}.")
+    topics, _ = corpus.split(hold_out, seed)
+    texts = {"corpus": corpus.hash, "neutral": neutral_hash(neutral)}
+    checkpoint = Checkpoint(model)
+    depth = len(read_architecture(checkpoint.config).layers)
+    layer = two_thirds(depth) if primary_layer is None else primary_layer
+    if not 0 <= layer < depth:
+        raise UserError(f"There is no layer {layer}: {model} has layers 0 to {depth - 1}.")
+    settings = texts | {
+        "model": checkpoint.name,
+        "revision": checkpoint.revision,
+        "dtype": choose_dtype(dtype),
+        "method": method,
+        "hold_out": str(hold_out),
+        "seed": str(seed),
+    }
+    with exclusive(out):
+        if out.exists() and not overwrite:
+            return _stored(out, settings | {"primary_layer": str(layer)})
+        encoder = Encoder(checkpoint)
+        build = Build(
+            corpus, topics, neutral, encoder, method=method, primary_layer=layer, seed=seed
+        )
+        loaded = load_model(checkpoint, dtype=dtype, kernels=kernels)
+        built = build.run(Reader(loaded, encoder, max_tokens))
+        described = built.metadata | settings | {"corpus_file": corpus.path.name}
+        built = replace(built, metadata=described)
+        built.save(out)
+    return built
+
+
+def _stored(out: Path, settings: dict[str, str]) -> Directions:
+    try:
+        stored = Directions.load(out)
+    except UserError:
+        raise UserError(f"{out} exists and holds no directions. --overwrite replaces it.") from None
+    require_same(stored.metadata | {"primary_layer": str(stored.primary_layer)}, settings, out)
+    logging.getLogger(__name__).info("%s is already built with these settings.", out)
+    return stored
