@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from feelscope.kernels.chunks import Chunk, plan_chunks
 from feelscope.kernels.mask import ForestMask
@@ -24,30 +25,41 @@ def attention(
     # Both as [kv_heads, group, T, D].
     queries = q.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     results = out.view(tokens, kv_heads, heads // kv_heads, dim).permute(1, 2, 0, 3)
-    attend, size = (_in_two_parts, 256) if q.is_cpu else (_masked, 1024)
-    for chunk in mask.plan(plan_chunks, window, size):
-        keys, values = (x.index_select(0, chunk.keys).transpose(0, 1)[:, None] for x in (k, v))
-        results[:, :, chunk.rows] = attend(queries[:, :, chunk.rows], keys, values, chunk, scale)
+    # On average half a chunk of each row's work is masked, so a CPU's chunks are small.
+    attend, size = (_in_two_parts, 128) if q.is_cpu else (_masked, 1024)
+    for stretch in mask.plan(plan_chunks, window, size):
+        keys, values = (x.index_select(0, stretch.keys) for x in (k, v))
+        for chunk in stretch.chunks:
+            rows = chunk.rows
+            results[:, :, rows] = attend(queries[:, :, rows], keys, values, chunk, scale)
     return out
 
 
 def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
     """Attend to the common keys with no mask and to the rest with one, then blend the two."""
-    common, group = chunk.common, q.shape[1]
-    bias = torch.where(chunk.visible, 0.0, -torch.inf).to(q.dtype)
-    own_k, own_v = (x[:, :, common:].expand(-1, group, -1, -1) for x in (k, v))
-    own, own_mass = _flash(q, own_k, own_v, attn_mask=bias, scale=scale)
-    if not common:
-        return own
     # A group's heads become one long run of queries, which makes for larger matrix products.
     folded = q.flatten(1, 2)[:, None]
-    far, far_mass = _flash(folded, k[:, :, :common], v[:, :, :common], scale=scale)
-    share = (far_mass.reshape(own_mass.shape) - own_mass).sigmoid_()
-    return own.float().lerp_(far.reshape(own.shape).float(), share[..., None])
+    bias = torch.where(chunk.visible, 0.0, -torch.inf).to(q.dtype).repeat(q.shape[1], 1)
+    rest = (_by_head(x.index_select(0, chunk.rest)) for x in (k, v))
+    result, log_mass = _flash(folded, *rest, attn_mask=bias, scale=scale)
+    if chunk.common.stop > chunk.common.start:
+        common = (_by_head(x[chunk.common]) for x in (k, v))
+        other, other_log_mass = _flash(folded, *common, scale=scale)
+        share = other_log_mass.sub_(log_mass).sigmoid_()
+        result = result.float().lerp_(other.float(), share[..., None])
+    return result.reshape(q.shape)
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
-    """One call through the public operator, which every device has."""
-    visible = torch.nn.functional.pad(chunk.visible, (chunk.common, 0), value=True)
+    """One call of the public operator, which every device has."""
+    k, v = (_by_head(torch.cat([x[chunk.common], x[chunk.rest]])) for x in (k, v))
     k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+    visible = pad(chunk.visible, (chunk.common.stop - chunk.common.start, 0), value=True)
+    # Not cuDNN, which builds a plan for each new pair of lengths.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """[keys, kv_heads, D] as [kv_heads, 1, keys, D]."""
+    return x.transpose(0, 1)[:, None]

@@ -57,7 +57,7 @@ class Case:
 
 
 def branching_forest(tokens: int, device: torch.device, tree: int = 8192) -> ForestMask:
-    """Trees of about `tree` tokens, each a trunk with a long branch and a short one near its end."""
+    """Trees of `tree` tokens: a trunk that forks into a long branch and a short one."""
     depth, end = np.empty(tokens, dtype=np.int32), np.empty(tokens, dtype=np.int32)
     for start in range(0, tokens, tree):
         size = min(tree, tokens - start)

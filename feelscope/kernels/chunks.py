@@ -1,53 +1,75 @@
-"""The plan for torch's attention: chunks of queries, each with only the keys that it sees."""
+"""The plan for torch's attention: chunks of queries, each with only the keys that it sees.
+
+A run is a range of tokens in which each is the child of the one before. Its keys, ancestors
+included, are gathered once, and each of its chunks then reads most of its own as one slice.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
 
 from feelscope.kernels.mask import ForestMask
 
-# A run is a stretch in which each token is the child of the one before. Runs shorter than this
-# share a chunk, because a call for each would cost more than the masked work that it saves.
-_SHORT_RUN = 64
+# Neighbouring runs share a chunk while together they have at most this many tokens, because a call
+# for each would cost more than the masked work that it saves.
+_SHORT_RUNS = 64
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """`common` and `rest` are places in the keys of the chunk's stretch."""
+
     rows: slice
-    keys: Tensor  # every key that some row sees, starting with those that all rows see
-    common: int  # how many keys all rows see
-    visible: Tensor  # bool [rows, keys past the common ones]
+    common: slice  # the keys that every row sees
+    rest: Tensor  # those that only some do
+    visible: Tensor  # bool [rows, rest]
 
 
-def plan_chunks(mask: ForestMask, window: int | None, size: int) -> list[Chunk]:
+@dataclass(frozen=True)
+class Stretch:
+    """One run, or several short ones."""
+
+    keys: Tensor
+    chunks: list[Chunk]
+
+
+def plan_chunks(mask: ForestMask, window: int | None, size: int) -> list[Stretch]:
     """Cut the pack into chunks of at most `size` queries."""
-    depth, end, reach = mask.depth, mask.end, window or len(mask)
-    chunks = []
+    reach = window or len(mask)
+    stretches = []
     path = np.empty(0, dtype=np.int64)
-    for start, stop in _bounds(depth, size):
-        rows = np.arange(start, stop)
-        path = path[end[path] > start]  # the ancestors of the chunk's first token
-        near = path[depth[path] > depth[rows].min() - reach]
-        common = (end[near] >= stop) & (depth[near] > depth[rows].max() - reach)
-        rest = np.concatenate([near[~common], rows])
-        i = rows[:, None]
-        visible = (rest <= i) & (i < end[rest]) & (depth[i] - reach < depth[rest])
-        keys = mask.upload(np.concatenate([near[common], rest]))
-        chunks.append(Chunk(slice(start, stop), keys, int(common.sum()), mask.upload(visible)))
-        path = np.concatenate([path, rows])
-    return chunks
+    for start, stop in _stretches(mask.depth, min(size, _SHORT_RUNS)):
+        path = np.concatenate([path[mask.end[path] > start], np.arange(start, stop)])
+        keys = path[mask.depth[path] > mask.depth[start:stop].min() - reach]
+        edges = [*range(start, stop, size), stop]
+        chunks = [_chunk(mask, keys, first, last, reach) for first, last in pairwise(edges)]
+        stretches.append(Stretch(mask.upload(keys), chunks))
+    return stretches
 
 
-def _bounds(depth: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
-    edges = [*(np.flatnonzero(np.diff(depth) != 1) + 1).tolist(), len(depth)]
-    start = previous = 0
-    for edge in edges:
-        if edge - start > _SHORT_RUN and previous > start:
-            yield start, previous
-            start = previous
-        if edge - start > _SHORT_RUN or edge == len(depth):
-            yield from ((first, min(first + size, edge)) for first in range(start, edge, size))
-            start = edge
-        previous = edge
+def _stretches(depth: np.ndarray, short: int) -> Iterator[tuple[int, int]]:
+    start = stop = 0
+    for edge in [*(np.flatnonzero(np.diff(depth) != 1) + 1).tolist(), len(depth)]:
+        if edge - start > short and stop > start:
+            yield start, stop
+            start = stop
+        stop = edge
+    if stop > start:
+        yield start, stop
+
+
+def _chunk(mask: ForestMask, keys: np.ndarray, start: int, stop: int, reach: int) -> Chunk:
+    depth, end, i = mask.depth, mask.end, np.arange(start, stop)[:, None]
+    # The keys before the chunk are its first token's ancestors: deeper and deeper, with smaller and
+    # smaller subtrees. So each condition holds on one side of some place among them.
+    ancestors = keys[: keys.searchsorted(start)]
+    horizons = depth[start:stop] - reach
+    near, common = depth[ancestors].searchsorted([horizons.min(), horizons.max()], "right")
+    beyond = max(common, np.count_nonzero(end[ancestors] >= stop))
+    rest = np.r_[near:common, beyond : len(ancestors) + stop - start]
+    j = keys[rest]
+    visible = (j <= i) & (i < end[j]) & (horizons[:, None] < depth[j])
+    return Chunk(slice(start, stop), slice(common, beyond), mask.upload(rest), mask.upload(visible))

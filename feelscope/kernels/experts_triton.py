@@ -5,6 +5,10 @@ belong to one. The host never learns how many blocks there are: it launches enou
 case, and the spare programs return at once. Each result has one writer, so there are no atomics.
 """
 
+# Triton reads annotations as kernel types, so kernels carry none but constexpr.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -1,5 +1,9 @@
 """The gated activation of an MLP, written over the gate half of its input."""
 
+# Triton reads annotations as kernel types, so kernels carry none but constexpr.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

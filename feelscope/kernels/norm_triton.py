@@ -1,5 +1,9 @@
 """RMS norm, alone and fused with the residual addition: each row is read once."""
 
+# Triton reads annotations as kernel types, so kernels carry none but constexpr.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,9 @@
 """Pooling states and projecting them onto directions, in float32 throughout."""
 
+# Triton reads annotations as kernel types, so kernels carry none but constexpr.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -12,8 +16,9 @@ from feelscope.kernels.tiles import POOL, PROJECT
 @triton.jit(do_not_specialize_on_alignment=["Index", "Offsets"])
 def _pool(
     States, Index, Offsets, Out, stride,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    tl.static_assert(ROWS == 1, "a program takes one reading")
     across = (WIDTH + COLUMNS - 1) // COLUMNS
     reading = (tl.program_id(0) // across).to(tl.int64)
     column = span(tl.program_id(0) % across, COLUMNS)
@@ -57,8 +62,8 @@ def pool(states: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
     readings, width = len(offsets) - 1, states.shape[1]
     out = states.new_empty(readings, width, dtype=torch.float32)
     _pool[(readings * triton.cdiv(width, POOL.columns),)](
-        states, index.contiguous(), offsets.contiguous(), out, row_stride(states),
-        width, POOL.columns, POOL.step, num_warps=POOL.warps,
+        states, index.contiguous(), offsets.contiguous(), out, row_stride(states), width,
+        **POOL.options,
     )  # fmt: skip
     return out
 

@@ -11,6 +11,9 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# Fused multiply-adds, asked for outright: Triton 3.9 warns that they will cease to be the default.
+_FUSED = {"enable_fp_fusion": True}
+
 
 class Tile(NamedTuple):
     """A program makes rows × columns of a result, taking `step` of the summed axis at a time."""
@@ -25,7 +28,7 @@ class Tile(NamedTuple):
     def options(self) -> dict[str, int]:
         """As keyword arguments of a launch."""
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+        return sizes | _FUSED | {"num_warps": self.warps, "num_stages": self.stages}
 
 
 # By padded head dim. Rows are queries and a step is keys. Where columns are fewer than the head
@@ -41,7 +44,7 @@ _ATTENTION = {
         64: Tile(128, 64, 64, 8, 3),
         128: Tile(128, 128, 64, 8, 3),
         256: Tile(128, 256, 32, 8, 3),
-        512: Tile(64, 256, 32, 8, 2),
+        512: Tile(128, 256, 32, 8, 2),
     },
     "other": {
         64: Tile(64, 64, 64),
@@ -86,7 +89,7 @@ def row_options(width: int) -> dict[str, int]:
     columns = triton.next_power_of_2(width)
     rows = max(1, (2**16 if INTERPRETED else 2048) // columns)
     warps = min(16, max(4, columns // 512))
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps} | _FUSED
 
 
 def _table(dtype: torch.dtype) -> str:

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feelscope.kernels import attention, attention_triton
+from feelscope.kernels.registry import load_kernels
+from feelscope.kernels.tiles import Tile
+from support.kernel_checks import Forest, assert_rows_close, both_paths, run_lists, sampler
+
+WINDOWS = st.sampled_from([None, 1, 8, 33, 100])
+TWO_TREES = Forest([(0, 300), (280, 70), (281, 1), (12, 3), (0, 45)])
+
+
+def check(kernels, device, dtype, forest, window, heads=2, kv_heads=1, dim=16, sharpness=1.0):
+    qkv = sampler(device, dtype)(len(forest), heads + 2 * kv_heads, dim)
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=1)
+    scale = sharpness * dim**-0.5
+    found = kernels.attention(q, k, v, forest.mask(device), window=window, scale=scale)
+    assert_rows_close(found, forest.attend(q, k, v, window, scale), dtype)
+
+
+@both_paths
+@pytest.mark.parametrize("window", [None, 64])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"),
+    [(1, 1, 2), (4, 2, 12), (6, 2, 64), (2, 2, 80), (2, 1, 128), (2, 1, 256), (2, 1, 512)],
+)
+def test_head_shapes(kernels, device, dtype, window, heads, kv_heads, dim):
+    check(kernels, device, dtype, TWO_TREES, window, heads, kv_heads, dim)
+
+
+@both_paths
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 33, 256, 257])
+def test_lengths_around_the_window_and_the_tile(kernels, device, dtype, length):
+    check(kernels, device, dtype, Forest([(0, length)]), window=8)
+
+
+@both_paths
+@pytest.mark.parametrize("window", [None, 600])
+def test_a_long_trunk_with_many_short_branches(kernels, device, dtype, window):
+    branches = [(900 - 3 * n, 1 + n % 5) for n in range(100)]
+    check(kernels, device, dtype, Forest([(0, 900), *branches]), window)
+
+
+@both_paths
+def test_scores_too_large_to_exponentiate(kernels, device, dtype):
+    """Every key is the same, so every score is, and each token gets the mean of what it sees."""
+    v = sampler(device, dtype)(len(TWO_TREES), 1, 16) + 1
+    k = torch.full_like(v, 4)
+    for q in k, -k:
+        found = kernels.attention(q, k, v, TWO_TREES.mask(device), window=None, scale=1.0)
+        wanted = TWO_TREES.attend(0 * q, k, v, None, 1.0)
+        assert (found.cpu() - wanted).abs().max() < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
+@both_paths
+def test_random_forests(kernels, device, dtype):
+    @settings(max_examples=25)
+    @given(run_lists(300), WINDOWS)
+    def run(runs, window):
+        check(kernels, device, dtype, Forest(runs), window, sharpness=2)
+
+    run()
+
+
+@pytest.mark.parametrize("tile", [Tile(32, 16, 16), Tile(64, 32, 32)], ids=str)
+def test_random_forests_with_small_tiles(device, dtype, monkeypatch, tile):
+    """As on a GPU: more queries than keys in a tile, and a head shared between programs."""
+    monkeypatch.setattr(attention_triton, "attention_tile", lambda dim, dtype: tile)
+
+    @settings(max_examples=12)
+    @given(run_lists(60), WINDOWS)
+    def run(runs, window):
+        check(load_kernels("triton"), device, dtype, Forest(runs), window, heads=1, dim=24)
+
+    run()
+
+
+@pytest.mark.parametrize("window", [None, 64])
+def test_the_reference_that_a_gpu_takes(device, dtype, monkeypatch, window):
+    monkeypatch.setattr(attention, "_in_two_parts", attention._masked)
+    check(load_kernels("torch"), device, dtype, TWO_TREES, window, heads=6, kv_heads=2)

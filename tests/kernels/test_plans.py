@@ -1,0 +1,53 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feelscope.kernels.blocks import plan_blocks
+from feelscope.kernels.chunks import plan_chunks
+from support.kernel_checks import Forest, run_lists
+
+WINDOWS = st.none() | st.integers(1, 40)
+
+
+@settings(max_examples=300)
+@given(run_lists(30), WINDOWS, st.sampled_from([(2, 2), (4, 2), (8, 2), (8, 8), (16, 4)]))
+def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(runs, window, sizes):
+    forest, (rows, step) = Forest(runs), sizes
+    visible = np.pad(forest.visible(window), ((0, 0), (0, -len(forest) % step)))
+    plan = plan_blocks(forest.mask("cpu"), window, rows, step)
+    for block, start in enumerate(range(0, len(forest), rows)):
+        band = visible[start : start + rows]
+        tiles = band.reshape(len(band), -1, step)
+        some, every = tiles.any(axis=(0, 2)), tiles.all(axis=(0, 2))
+        first, middle, last = plan.bounds[2 * block : 2 * block + 3]
+        assert plan.keys[first:middle].tolist() == np.flatnonzero(every).tolist()
+        assert plan.keys[middle:last].tolist() == np.flatnonzero(some & ~every).tolist()
+    assert len(plan.keys) == plan.bounds[-1] + 1
+
+
+@settings(max_examples=100)
+@given(run_lists(120), WINDOWS, st.sampled_from([7, 64, 100]))
+def test_chunks_cover_exactly_what_is_visible(runs, window, size):
+    forest = Forest(runs)
+    covered = np.zeros((len(forest), len(forest)), dtype=int)
+    for stretch in plan_chunks(forest.mask("cpu"), window, size):
+        keys = stretch.keys.numpy()
+        for chunk in stretch.chunks:
+            assert len(chunk.visible) <= size
+            assert chunk.visible.any(dim=0).all()
+            covered[chunk.rows, keys[chunk.common]] += 1
+            covered[chunk.rows, keys[chunk.rest.numpy()]] += chunk.visible.numpy()
+    assert np.array_equal(covered, forest.visible(window))
+
+
+def test_a_long_branch_reads_no_key_of_its_sibling():
+    _, branch = plan_chunks(Forest([(0, 400), (100, 300)]).mask("cpu"), None, 128)
+    assert branch.keys.tolist() == [*range(100), *range(400, 700)]
+    assert [len(chunk.rest) for chunk in branch.chunks] == [128, 128, 44]
+
+
+def test_a_mask_plans_once_for_each_window():
+    mask = Forest([(0, 40)]).mask("cpu")
+    plan = mask.plan(plan_blocks, 8, 16, 16)
+    assert mask.plan(plan_blocks, 8, 16, 16) is plan
+    assert mask.plan(plan_blocks, None, 16, 16) is not plan

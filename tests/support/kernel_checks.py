@@ -1,0 +1,86 @@
+"""Plain float64 maths for the kernel tests, written without the package's own references."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.registry import load_kernels
+
+both_paths = pytest.mark.parametrize(
+    "kernels", [load_kernels("torch"), load_kernels("triton")], ids=lambda kernels: kernels.name
+)
+
+
+def sampler(device, dtype, seed=0):
+    """`normal(*size)` in the given dtype, or another."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*size, dtype=dtype):
+        return torch.randn(size, generator=generator).to(device, dtype)
+
+    return normal
+
+
+def exact(x):
+    return x.to("cpu", torch.float64, copy=True)
+
+
+def assert_rows_close(found, wanted, dtype):
+    """Every row is of this dtype and right to its rounding. NaN fails."""
+    assert (found.shape, found.dtype) == (wanted.shape, dtype)
+    errors = (exact(found) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    assert errors.max() < {torch.float32: 1e-5, torch.bfloat16: 2e-2}[dtype]
+
+
+def rms(x, gain=None, eps=1e-6):
+    normed = x / (x.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+    return normed if gain is None else normed * exact(gain)
+
+
+def activate(x, activation):
+    if activation == "silu":
+        return x / (1 + (-x).exp())
+    return x / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+
+class Forest:
+    """Built from (start depth, length) runs; visibility comes from walking up to the parents."""
+
+    def __init__(self, runs):
+        self.paths, path = [], []
+        for depth, length in runs:
+            path = path[:depth]
+            for _ in range(length):
+                path = [*path, len(self.paths)]
+                self.paths.append(path)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def mask(self, device):
+        end = np.zeros(len(self), dtype=int)
+        for token, path in enumerate(self.paths):
+            end[path] = token + 1
+        return ForestMask(np.array([len(path) - 1 for path in self.paths]), end, device)
+
+    def visible(self, window):
+        seen = np.zeros((len(self), len(self)), dtype=bool)
+        for token, path in enumerate(self.paths):
+            seen[token, path[-window:] if window else path] = True
+        return seen
+
+    def attend(self, q, k, v, window, scale):
+        q, k, v = exact(q), exact(k), exact(v)
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+        scores = torch.einsum("ihd,jhd->hij", q, k) * scale
+        weights = scores.masked_fill(~torch.from_numpy(self.visible(window)), -torch.inf).softmax(2)
+        return torch.einsum("hij,jhd->ihd", weights, v).flatten(1)
+
+
+def run_lists(longest):
+    """Runs for a Forest: new roots, forks anywhere, single tokens and long stretches."""
+    depths = st.integers(0, 3) | st.integers(0, 2 * longest)
+    lengths = st.integers(1, 4) | st.integers(1, longest) | st.integers(longest // 2, longest)
+    return st.lists(st.tuples(depths, lengths), min_size=1, max_size=8)
