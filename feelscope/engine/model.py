@@ -1,0 +1,161 @@
+"""The forward pass: one pack, one layer at a time, for every family."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from feelscope.engine.architecture import Architecture, Attention
+from feelscope.engine.forest import Pack
+from feelscope.engine.rope import Rope
+from feelscope.engine.steering import Intervention
+from feelscope.engine.transfer import upload
+from feelscope.engine.weights import ExpertWeights, LayerWeights, Weights
+from feelscope.errors import UserError
+from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.registry import Kernels
+
+# Rows at a time outside attention. A GPU wants enough to fill its matrix units, with each expert's
+# share too; a CPU wants the MLP's activations to stay in cache.
+CHUNK_ROWS = {"cuda": 16_384, "cpu": 1024}
+
+
+class Model:
+    def __init__(self, architecture: Architecture, weights: Weights, kernels: Kernels) -> None:
+        self.architecture, self.weights, self.kernels = architecture, weights, kernels
+        self.device, self.dtype = weights.embedding.device, weights.embedding.dtype
+        ropes = {attention.rope for attention in architecture.layers}
+        self._frequencies = {rope: torch.tensor(rope, device=self.device) for rope in ropes}
+        # Rounded to the weights' dtype first, as transformers does: 73.32 is 73.5 in bfloat16.
+        self._embedding_scale = torch.tensor(architecture.embedding_scale).to(self.dtype).item()
+
+    def run(
+        self, pack: Pack, interventions: Sequence[Intervention] = (), depth: int | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield each block's number and output, [token, hidden], through the first `depth` layers.
+
+        It is the same tensor every time, updated in place: read it before asking for the next.
+        """
+        layers = self.weights.layers[:depth]
+        state = self._embed(pack)
+        mask = ForestMask(pack.depth, pack.end, self.device)
+        rotations = self._rotations(pack)
+        normed = self._norm(state, layers[0].input_gain)
+        for number, layer in enumerate(layers):
+            attention = self.architecture.layers[number]
+            next_gain = layers[number + 1].input_gain if number + 1 < len(layers) else None
+            steering = [x.to(self.device) for x in interventions if x.layer == number]
+            mixed = self._attend(normed, layer, attention, mask, rotations[attention.rope])
+            for rows in self._chunks(len(pack)):
+                self._finish_layer(state[rows], normed[rows], mixed[rows], layer, next_gain)
+                self._steer(state[rows], normed[rows], steering, next_gain)
+            del mixed
+            yield number, state
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The final norm and the LM head, as float32 [row, vocabulary]."""
+        gain, head = self._head
+        logits = (
+            self._norm(states.to(self.device, self.dtype).contiguous(), gain) @ head.T
+        ).float()
+        cap = self.architecture.logit_cap
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    @cached_property
+    def _head(self) -> tuple[Tensor, Tensor]:
+        return self.weights.load_head()
+
+    def _embed(self, pack: Pack) -> Tensor:
+        if (largest := pack.tokens.max()) >= self.architecture.vocabulary:
+            raise UserError(f"The token id {largest} is outside the model's vocabulary.")
+        tokens = upload(pack.tokens, self.device)
+        return self.weights.embedding.index_select(0, tokens).mul_(self._embedding_scale)
+
+    def _rotations(self, pack: Pack) -> dict[Rope, tuple[Tensor, Tensor]]:
+        positions = upload(pack.depth, self.device).float()[:, None]
+        angles = {rope: positions * values for rope, values in self._frequencies.items()}
+        return {rope: (angle.cos(), angle.sin()) for rope, angle in angles.items()}
+
+    def _attend(
+        self,
+        normed: Tensor,
+        layer: LayerWeights,
+        attention: Attention,
+        mask: ForestMask,
+        rotation: tuple[Tensor, Tensor],
+    ) -> Tensor:
+        q, k, v = self.kernels.qk_rope(
+            torch.nn.functional.linear(normed, layer.qkv.T, layer.qkv_bias),
+            *rotation,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            q_gain=layer.q_gain,
+            k_gain=layer.k_gain,
+            norm_v=self.architecture.family.v_norm,
+            eps=self.architecture.eps,
+        )
+        return self.kernels.attention(q, k, v, mask, window=attention.window, scale=attention.scale)
+
+    def _finish_layer(
+        self,
+        state: Tensor,
+        normed: Tensor,
+        mixed: Tensor,
+        layer: LayerWeights,
+        next_gain: Tensor | None,
+    ) -> None:
+        """Add attention's and the MLP's outputs to `state`; `normed` gets the next layer's input."""
+        update = mixed @ layer.output
+        self._add(state, update, layer.attention_output_gain, layer.mlp_input_gain, normed)
+        update = self.kernels.gated(normed @ layer.gate_up, self.architecture.activation)
+        update = update @ layer.down
+        if layer.experts:
+            update = self._add_experts(state, update, layer.experts)
+        self._add(state, update, layer.mlp_output_gain, next_gain, normed, layer.scalar)
+
+    def _add_experts(self, state: Tensor, dense: Tensor, weights: ExpertWeights) -> Tensor:
+        assert self.architecture.experts
+        sparse = self.kernels.experts(
+            self._norm(state, weights.input_gain),
+            self._norm(state, weights.router_gain) @ weights.router,
+            weights.expert_scale,
+            weights.gate_up,
+            weights.down,
+            top_k=self.architecture.experts.top_k,
+            activation=self.architecture.activation,
+        )
+        total = self._norm(dense, weights.dense_output_gain)
+        self._add(total, sparse, weights.output_gain)
+        return total
+
+    def _steer(
+        self, state: Tensor, normed: Tensor, steering: list[Intervention], next_gain: Tensor | None
+    ) -> None:
+        for intervention in steering:
+            state.copy_(intervention.apply(state))
+        if steering and next_gain is not None:
+            self.kernels.norm(state, next_gain, self.architecture.eps, out=normed)
+
+    def _add(
+        self,
+        state: Tensor,
+        update: Tensor,
+        update_gain: Tensor | None,
+        gain: Tensor | None = None,
+        out: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        eps = self.architecture.eps
+        self.kernels.add_norm(
+            state, update, update_gain=update_gain, scale=scale, gain=gain, eps=eps, out=out
+        )
+
+    def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return self.kernels.norm(x, gain, self.architecture.eps)
+
+    def _chunks(self, rows: int) -> list[slice]:
+        """Nearly equal, so that no thin last chunk wastes a pass over the weights."""
+        count = -(-rows // CHUNK_ROWS[self.device.type])
+        size = -(-rows // (count * 128)) * 128
+        return [slice(start, start + size) for start in range(0, rows, size)]

@@ -1,0 +1,24 @@
+"""Groups of a pack's rows whose mean state is wanted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from feelscope.engine.model import Model
+from feelscope.engine.transfer import upload
+
+
+class Pooling:
+    """Made once for a pack, called at each layer. Take the groups from `Pack.paths`: a span's
+    tokens need not be adjacent in a forest."""
+
+    def __init__(self, groups: Sequence[np.ndarray], model: Model) -> None:
+        offsets = np.cumsum([0, *map(len, groups)]).astype(np.int32)
+        self._index = upload(np.concatenate(groups).astype(np.int32), model.device)
+        self._offsets = upload(offsets, model.device)
+        self._pool = model.kernels.pool
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """Float32 [group, hidden]."""
+        return self._pool(states, self._index, self._offsets)

@@ -1,0 +1,172 @@
+"""The weights, laid out for the forward pass: fused matrices, and norms as float32 gains."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feelscope.engine.architecture import Architecture, Attention
+from feelscope.engine.tensors import EMBEDDING, HEAD, TensorSource
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    router_gain: Tensor
+    router: Tensor
+    expert_scale: Tensor
+    input_gain: Tensor
+    gate_up: Tensor  # [expert, 2 * width, hidden]
+    down: Tensor  # [expert, hidden, width]
+    dense_output_gain: Tensor
+    output_gain: Tensor
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """Matrices are [in, out]. A gain is None where the family has no such norm."""
+
+    input_gain: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    q_gain: Tensor | None
+    k_gain: Tensor | None
+    output: Tensor
+    attention_output_gain: Tensor | None
+    mlp_input_gain: Tensor
+    gate_up: Tensor
+    down: Tensor
+    mlp_output_gain: Tensor | None
+    experts: ExpertWeights | None
+    scalar: float
+
+
+class Weights:
+    """The embedding and the first `depth` layers. Deeper ones are never read."""
+
+    def __init__(
+        self, architecture: Architecture, source: TensorSource, dtype: torch.dtype, depth: int
+    ) -> None:
+        self._architecture, self._source, self._dtype = architecture, source, dtype
+        self._shapes = tensor_shapes(architecture, depth)
+        source.check(self._shapes)
+        self.embedding = self._get(EMBEDDING).to(dtype)
+        self.layers = [self._layer(f"layers.{layer}.") for layer in range(depth)]
+
+    def load_head(self) -> tuple[Tensor, Tensor]:
+        """The final norm's gain, and the LM head as [vocabulary, hidden]."""
+        shapes: Shapes = {"norm.weight": (self._architecture.hidden,)}
+        if not self._architecture.tied_head:
+            shapes[HEAD] = self._shapes[EMBEDDING]
+        self._source.check(shapes)
+        self._shapes |= shapes
+        head = self._get(HEAD).to(self._dtype) if HEAD in shapes else self.embedding
+        return self._gain("norm"), head
+
+    def _layer(self, at: str) -> LayerWeights:
+        family = self._architecture.family
+        qkv = [f"{at}self_attn.{x}_proj" for x in "qkv"]
+        qkv = [name for name in qkv if f"{name}.weight" in self._shapes]
+        biases = [self._get(f"{name}.bias") for name in qkv if family.qkv_bias]
+        # One name, two meanings: Gemma norms attention's output with it, Llama the MLP's input.
+        after_attention = self._gain(f"{at}post_attention_layernorm")
+        before_mlp = self._optional_gain(f"{at}pre_feedforward_layernorm")
+        return LayerWeights(
+            input_gain=self._gain(f"{at}input_layernorm"),
+            qkv=self._matrix(*qkv),
+            qkv_bias=torch.cat(biases).to(self._dtype) if biases else None,
+            q_gain=self._optional_gain(f"{at}self_attn.q_norm"),
+            k_gain=self._optional_gain(f"{at}self_attn.k_norm"),
+            output=self._matrix(f"{at}self_attn.o_proj"),
+            attention_output_gain=None if before_mlp is None else after_attention,
+            mlp_input_gain=after_attention if before_mlp is None else before_mlp,
+            gate_up=self._matrix(f"{at}mlp.gate_proj", f"{at}mlp.up_proj"),
+            down=self._matrix(f"{at}mlp.down_proj"),
+            mlp_output_gain=self._optional_gain(f"{at}post_feedforward_layernorm"),
+            experts=self._experts(at) if self._architecture.experts else None,
+            scalar=self._get(f"{at}layer_scalar").item() if family.layer_scalar else 1.0,
+        )
+
+    def _experts(self, at: str) -> ExpertWeights:
+        return ExpertWeights(
+            router_gain=self._get(f"{at}router.scale").float() * self._architecture.hidden**-0.5,
+            router=self._matrix(f"{at}router.proj"),
+            expert_scale=self._get(f"{at}router.per_expert_scale").float(),
+            input_gain=self._gain(f"{at}pre_feedforward_layernorm_2"),
+            gate_up=self._get(f"{at}experts.gate_up_proj").to(self._dtype),
+            down=self._get(f"{at}experts.down_proj").to(self._dtype),
+            dense_output_gain=self._gain(f"{at}post_feedforward_layernorm_1"),
+            output_gain=self._gain(f"{at}post_feedforward_layernorm_2"),
+        )
+
+    def _get(self, name: str) -> Tensor:
+        return self._source.get(name, self._shapes[name])
+
+    def _gain(self, name: str) -> Tensor:
+        return self._get(f"{name}.weight").float() + self._architecture.family.norm_offset
+
+    def _optional_gain(self, name: str) -> Tensor | None:
+        return self._gain(name) if f"{name}.weight" in self._shapes else None
+
+    def _matrix(self, *names: str) -> Tensor:
+        return for_product(torch.cat([self._get(f"{n}.weight").to(self._dtype) for n in names]))
+
+
+def for_product(weight: Tensor) -> Tensor:
+    """An [out, in] matrix as [in, out], in the memory order that its library multiplies fastest."""
+    mkl = weight.device.type == "cpu" and weight.dtype == torch.float32
+    return weight.T.contiguous() if mkl else weight.T
+
+
+def tensor_shapes(architecture: Architecture, depth: int) -> Shapes:
+    """Every tensor that a pass through the first `depth` layers needs."""
+    shapes: Shapes = {EMBEDDING: (architecture.vocabulary, architecture.hidden)}
+    for layer, attention in enumerate(architecture.layers[:depth]):
+        own = _attention_shapes(architecture, attention) | _mlp_shapes(architecture)
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
+    return shapes
+
+
+def _attention_shapes(architecture: Architecture, attention: Attention) -> Shapes:
+    hidden, family, head_dim = architecture.hidden, architecture.family, attention.head_dim
+    heads = {"q": attention.heads, "k": attention.kv_heads}
+    if not attention.v_from_k:
+        heads["v"] = attention.kv_heads
+    shapes: Shapes = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.o_proj.weight": (hidden, attention.heads * head_dim),
+    }
+    for x, count in heads.items():
+        shapes[f"self_attn.{x}_proj.weight"] = (count * head_dim, hidden)
+        if family.qkv_bias:
+            shapes[f"self_attn.{x}_proj.bias"] = (count * head_dim,)
+    if family.qk_norm:
+        shapes |= {f"self_attn.{x}_norm.weight": (head_dim,) for x in "qk"}
+    return shapes
+
+
+def _mlp_shapes(architecture: Architecture) -> Shapes:
+    hidden, width = architecture.hidden, architecture.mlp_width
+    shapes: Shapes = {
+        "mlp.gate_proj.weight": (width, hidden),
+        "mlp.up_proj.weight": (width, hidden),
+        "mlp.down_proj.weight": (hidden, width),
+    }
+    if architecture.family.output_norms:
+        shapes |= {f"{x}_feedforward_layernorm.weight": (hidden,) for x in ("pre", "post")}
+    if architecture.family.layer_scalar:
+        shapes["layer_scalar"] = (1,)
+    if experts := architecture.experts:
+        shapes |= {
+            "router.scale": (hidden,),
+            "router.proj.weight": (experts.count, hidden),
+            "router.per_expert_scale": (experts.count,),
+            "experts.gate_up_proj": (experts.count, 2 * experts.width, hidden),
+            "experts.down_proj": (experts.count, hidden, experts.width),
+            "pre_feedforward_layernorm_2.weight": (hidden,),
+            "post_feedforward_layernorm_1.weight": (hidden,),
+            "post_feedforward_layernorm_2.weight": (hidden,),
+        }
+    return shapes
