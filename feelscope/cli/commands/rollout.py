@@ -1,0 +1,68 @@
+import json
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+COUNT = click.IntRange(min=1)
+
+
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise click.BadParameter("""expected a JSON object, as in '{"tensor_parallel_size": 2}'""")
+    return value
+
+
+@click.command("rollout")
+@click.option("--model", required=True, help="A Hugging Face name, a folder, or a server's name.")
+@click.option("--protocol", required=True, help="A TOML file, or a shipped one such as puzzle-3.")
+@click.option("--rollouts", type=COUNT, required=True, help="How many conversations.")
+@click.option("--out", type=options.PATH, required=True, help="The run folder.")
+@click.option("--seed", default=0, show_default=True, help="Decides follow-ups and sampling.")
+@click.option("--temperature", type=float, help="0 is greedy.  [default: the protocol's]")
+@click.option("--max-new-tokens", type=COUNT, default=8192, show_default=True, help="For a reply.")
+@click.option(
+    "--backend",
+    type=click.Choice(["auto", "vllm", "transformers", "openai"]),
+    default="auto",
+    help="auto is openai given a server, vllm on a GPU, else transformers.",
+)
+@options.dtype
+@click.option("--base-url", metavar="URL", help="The openai back end's.  [default: OpenRouter]")
+@click.option("--provider", help="Use only this one of OpenRouter's providers.")
+@click.option("--concurrency", type=COUNT, help="Conversations in progress on each replica.")
+@click.option("--vllm-args", metavar="JSON", callback=_json_object, help="For vLLM's EngineArgs.")
+@click.option("--prompts", type=options.PATH, help="Your opening prompts, for prompts-3.")
+@click.option(
+    "--steer",
+    multiple=True,
+    metavar="FILE:NAME:LAYER:STRENGTH",
+    help="Add a direction's steering vector to a block's output. Repeatable.",
+)
+@click.option(
+    "--clamp",
+    multiple=True,
+    metavar="FILE:NAME:LAYER:READING",
+    help="Hold the reading along a direction at this value. Repeatable.",
+)
+@click.option("--prefill", help="Start each reply with this text.")
+@click.option("--continue-from", type=options.PATH, help="A run or file of conversations.")
+@click.option("--from-turn", type=COUNT, help="The first of their turns that the model writes.")
+@options.workers
+@options.ray_address
+@options.overwrite
+def command(**settings: Any) -> None:
+    """Play a protocol against a model. The same command resumes; more --rollouts adds.
+
+    \b
+    Example:
+      feelscope rollout --model google/gemma-3-27b-it --protocol puzzle-3 --rollouts 100 --out run
+    """
+    from feelscope.workflows.rollout import rollout
+
+    click.echo(rollout(**settings).folder)

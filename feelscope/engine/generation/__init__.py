@@ -1,0 +1,1 @@
+"""Generation: one small interface, and three back ends behind it."""

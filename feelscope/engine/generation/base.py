@@ -1,0 +1,147 @@
+"""What a generation back end takes and gives, and the loop that keeps one busy."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from feelscope.errors import UserError
+
+if TYPE_CHECKING:
+    from feelscope.engine.steering import Intervention
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Plain sampling from the whole distribution. Temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    max_new_tokens: int = 8192
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.max_new_tokens < 1:
+            raise UserError(f"The token cap must be 1 or more, not {self.max_new_tokens}.")
+
+    def to_record(self) -> dict[str, Any]:
+        """Every sampling setting, with those that the back ends hold fixed."""
+        return {
+            "temperature": float(self.temperature),
+            "max_new_tokens": self.max_new_tokens,
+            "top_p": 1.0,
+            "top_k": None,
+            "thinking": False,
+        }
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for the next reply to `messages`, starting with the text `prefill`."""
+
+    messages: Sequence[Mapping[str, str]]
+    sampling: Sampling
+    seed: int
+    prefill: str = ""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Local back ends give ids: `reply_ids` holds the prefill, but not the stop token."""
+
+    text: str
+    cut: bool
+    prompt_ids: list[int] | None = None
+    reply_ids: list[int] | None = None
+    provider: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """No reply came. Asking again later may help, unless the context is full."""
+
+    reason: str
+    context_full: bool = False
+
+
+Outcome = Reply | Failure
+Dialogue = Generator[Request, Outcome, T]
+
+
+class Backend(ABC):
+    """Works on many requests at once and hands each back as it ends. Use it in a `with` block."""
+
+    capacity: int
+    """How many requests it should hold at a time."""
+
+    @abstractmethod
+    def submit(self, ticket: int, request: Request) -> None:
+        """Queue a request under a number that no other one has."""
+
+    @abstractmethod
+    def collect(self) -> list[tuple[int, Outcome]]:
+        """Work until at least one request ends. Raise UserError if none ever can."""
+
+    @abstractmethod
+    def steer(self, interventions: Sequence[Intervention]) -> None:
+        """Replace the interventions for all later requests. Call it only when idle."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop unfinished requests and free the model's memory."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_tickets = count()
+
+
+def converse(backend: Backend, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
+    """Run dialogues side by side, and yield each one's result as it ends.
+
+    A dialogue yields requests and is sent their outcomes. Its next turn is submitted as soon as its
+    last one ends, so there is no barrier between turns. Only `capacity` dialogues are open at once.
+    """
+    unopened = iter(dialogues)
+    waiting: dict[int, Dialogue[T]] = {}
+
+    def advance(dialogue: Dialogue[T], outcome: Outcome | None) -> Iterator[T]:
+        try:
+            request = next(dialogue) if outcome is None else dialogue.send(outcome)
+        except StopIteration as end:
+            yield end.value
+        else:
+            ticket = next(_tickets)
+            waiting[ticket] = dialogue
+            backend.submit(ticket, request)
+
+    while True:
+        while fresh := list(islice(unopened, backend.capacity - len(waiting))):
+            for dialogue in fresh:
+                yield from advance(dialogue, None)
+        if not waiting:
+            return
+        for ticket, outcome in backend.collect():
+            if ticket in waiting:  # otherwise left over from a loop that was interrupted
+                yield from advance(waiting.pop(ticket), outcome)
+
+
+def generate(
+    backend: Backend, requests: Iterable[tuple[T, Request]]
+) -> Iterator[tuple[T, Outcome]]:
+    """Answer (label, request) pairs, and yield (label, outcome) pairs as they end."""
+
+    def single(label: T, request: Request) -> Dialogue[tuple[T, Outcome]]:
+        return label, (yield request)
+
+    return converse(backend, (single(label, request) for label, request in requests))

@@ -1,0 +1,131 @@
+"""Writing rollouts into a run folder, so that no finished one is ever lost.
+
+Conversations are appended to conversations.jsonl as they end, and put in order afterwards.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feelscope.errors import UserError
+from feelscope.experiment.conversations import Conversation
+from feelscope.experiment.rollouts import ID_PREFIX
+from feelscope.experiment.run import Run
+from feelscope.files import TEMPORARY, Journal, atomic_path, exclusive
+from feelscope.settings import differences, require_same
+
+if TYPE_CHECKING:
+    from feelscope.engine.steering import Intervention
+
+FREE_SETTINGS = ("rollouts", "base_url")  # recorded, but allowed to change
+
+
+class RolloutStore:
+    def __init__(
+        self,
+        run: Run,
+        settings: dict[str, Any],
+        interventions: Sequence[Intervention],
+        overwrite: bool,
+    ) -> None:
+        self._run, self._settings, self._interventions = run, settings, interventions
+        stored = run.settings if run.settings_path.exists() else {}
+        fixed = {key: value for key, value in settings.items() if key not in FREE_SETTINGS}
+        # A run that never got a conversation, for a wrong model name say, binds nobody.
+        if not overwrite and run.conversations_path.exists():
+            require_same(stored, fixed, run.folder)
+        self._outdated = bool(stored and differences(stored, fixed))
+        numbers = np.zeros(0, int) if self._outdated else self._index()[0]
+        wanted = settings["rollouts"]
+        self.missing = np.setdiff1d(np.arange(1, wanted + 1), numbers)
+        self._settings = settings | {"rollouts": wanted + int((numbers > wanted).sum())}
+        if not self._outdated:
+            self._write_settings()
+
+    def add(self, conversation: Conversation) -> None:
+        if self._outdated:  # only now, so that a command that cannot work destroys nothing
+            self._clear()
+            self._write_settings()
+            self._outdated = False
+        Journal(self._run.conversations_path).append(conversation.to_record())
+
+    def put_in_order(self) -> None:
+        if self._outdated:
+            return
+        numbers, offsets = self._index()
+        if (np.diff(numbers) > 0).all():
+            return
+        path = self._run.conversations_path
+        with atomic_path(path) as temporary, path.open("rb") as old, temporary.open("wb") as new:
+            for offset in offsets[numbers.argsort()]:
+                old.seek(offset)
+                new.write(old.readline())
+
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each stored rollout's number, and where its line starts."""
+        numbers, offsets, offset = array("q"), array("q"), 0
+        path = self._run.conversations_path
+        if path.exists():
+            with path.open("rb") as lines:
+                for count, line in enumerate(lines, 1):
+                    if line.endswith(b"\n") and line.strip():
+                        numbers.append(_number(line, f"{path}, line {count}"))
+                        offsets.append(offset)
+                    offset += len(line)
+        return np.asarray(numbers), np.asarray(offsets)
+
+    def _write_settings(self) -> None:
+        self._run.write_settings(self._settings)
+        if self._interventions:
+            from feelscope.engine.steering import save_interventions  # imports torch
+
+            save_interventions(self._interventions, self._run.steering_path)
+
+    def _clear(self) -> None:
+        """Remove what was made from the conversations before them, in case of a kill between."""
+        run = self._run
+        folders = [run.ratings_folder, run.projections_folder]
+        with ExitStack() as locks:
+            for part in (part for folder in folders for part in folder.glob("*/")):
+                locks.enter_context(exclusive(part))  # is it being judged or projected just now?
+            for folder in folders:
+                if folder.is_symlink():
+                    folder.unlink()
+                elif folder.exists():
+                    shutil.rmtree(folder)
+            for path in (run.loss_path, run.branches_path, run.conversations_path):
+                path.unlink(missing_ok=True)
+            run.steering_path.unlink(missing_ok=True)
+
+
+def _number(line: bytes, place: str) -> int:
+    try:
+        found = re.fullmatch(rf"{ID_PREFIX}(\d{{1,12}})", json.loads(line)["id"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        found = None
+    if not found:
+        raise UserError(f"{place}: this is not one of the run's rollouts. Remove the line.")
+    return int(found[1])
+
+
+@contextmanager
+def rollout_store(
+    run: Run, settings: dict[str, Any], interventions: Sequence[Intervention], *, overwrite: bool
+) -> Iterator[RolloutStore]:
+    """Claim a new or empty folder, or resume a run. No other command may write it meanwhile."""
+    in_use = run.folder.is_file() or any(run.folder.glob("[!.]*"))
+    if in_use and not run.settings_path.exists():
+        raise UserError(f"{run.folder} exists and is not a run. Choose another --out.")
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with exclusive(run.folder):
+        for leftover in run.folder.glob(TEMPORARY):
+            leftover.unlink()
+        yield RolloutStore(Run(run.folder), settings, interventions, overwrite)

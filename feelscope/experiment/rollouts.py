@@ -1,0 +1,110 @@
+"""Playing a protocol against a model. Each rollout follows from the run's seed and its number."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+from feelscope.engine.generation.base import Backend, Dialogue, Failure, Request, Sampling, converse
+from feelscope.errors import UserError
+from feelscope.experiment.conversations import Conversation, Message, Sampled
+from feelscope.experiment.openings import Lead
+from feelscope.experiment.protocols import Protocol
+from feelscope.files import digest
+
+ID_PREFIX = "rollout-"
+
+
+@dataclass(frozen=True)
+class Played:
+    """A conversation as far as it got, and what stopped it if it is short of its turns."""
+
+    conversation: Conversation
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that decides a run's conversations, apart from the back end.
+
+    With `leads`, each rollout takes over one of them, and the model writes from `from_turn` on.
+    """
+
+    protocol: Protocol
+    model: str
+    sampling: Sampling
+    seed: int
+    leads: tuple[Lead, ...] = ()
+    from_turn: int = 1
+
+    def __post_init__(self) -> None:
+        protocol = self.protocol
+        if not (protocol.opening or protocol.puzzles or self.leads):
+            raise UserError(
+                f"{protocol.name} has no opening. Pass --prompts FILE, "
+                "or give it an `opening`, `prompts` or `puzzles`."
+            )
+        if self.from_turn > protocol.turns:
+            raise UserError(
+                f"--from-turn {self.from_turn} is past the {protocol.turns} turns of "
+                f"{protocol.name}. Choose a longer protocol."
+            )
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "protocol": self.protocol.name,
+            "condition": self.protocol.condition,
+            "control_for": self.protocol.control_for,
+            "turns": self.protocol.turns,
+            "seed": self.seed,
+            "sampling": self.sampling.to_record(),
+            "wording": self.protocol.wording(),
+            "continues": digest(self.leads) if self.leads else None,
+            "from_turn": self.from_turn,
+        }
+
+    def play(self, backend: Backend, numbers: Iterable[int]) -> Iterator[Played]:
+        """Play these rollouts, counted from 1, and yield each as it ends."""
+        return converse(backend, map(self._dialogue, numbers))
+
+    def _dialogue(self, number: int) -> Dialogue[Played]:
+        conversation = self._begin(number)
+        messages = conversation.messages
+        for turn in range(self.from_turn, self.protocol.turns + 1):
+            said = []
+            if messages[-1].role == "assistant":
+                said = [self.protocol.follow_up(messages, self._random(number, turn, "words"))]
+            *_, exchange = replace(conversation, messages=messages + said).exchanges()
+            outcome = yield Request(
+                [message._asdict() for message in exchange.history],
+                self.sampling,
+                self._random(number, turn, "tokens").getrandbits(31),
+                self.protocol.prefill,
+            )
+            if isinstance(outcome, Failure):
+                return Played(
+                    conversation, replace(outcome, reason=f"turn {turn}: {outcome.reason}")
+                )
+            messages += [*said, Message("assistant", outcome.text)]
+            conversation.sampled[turn] = Sampled(
+                outcome.prompt_ids, outcome.reply_ids, outcome.cut, outcome.provider
+            )
+        return Played(conversation)
+
+    def _begin(self, number: int) -> Conversation:
+        if self.leads:
+            lead = self.leads[(number - 1) % len(self.leads)]
+            messages, extra = list(lead.messages), {"continues": lead.id}
+        else:
+            messages, extra = self.protocol.start(number - 1, self._random(number, 1, "words")), {}
+        return Conversation(
+            f"{ID_PREFIX}{number}",
+            messages,
+            model=self.model,
+            condition=self.protocol.condition,
+            redaction=self.protocol.redaction,
+            extra=extra,
+        )
+
+    def _random(self, number: int, turn: int, purpose: str) -> Random:
+        return Random(f"{self.seed}/{number}/{turn}/{purpose}")

@@ -1,0 +1,148 @@
+"""`feelscope rollout`: play a protocol against a model, into a run folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import canonical_name
+from feelscope.engine.generation.backends import BackendSpec, LoadedModel
+from feelscope.engine.generation.base import Sampling
+from feelscope.errors import UserError
+from feelscope.experiment.openings import read_leads
+from feelscope.experiment.protocols import load_protocol
+from feelscope.experiment.records import text_of
+from feelscope.experiment.rollout_store import RolloutStore, rollout_store
+from feelscope.experiment.rollouts import Played, Script
+from feelscope.experiment.run import Run
+from feelscope.progress import progress
+
+if TYPE_CHECKING:
+    from feelscope.engine.steering import Intervention
+
+MAX_ROLLOUTS = 10_000_000
+
+log = logging.getLogger(__name__)
+
+
+def rollout(
+    *,
+    model: str,
+    protocol: str | Path,
+    rollouts: int,
+    out: str | Path,
+    seed: int = 0,
+    temperature: float | None = None,
+    max_new_tokens: int = Sampling.max_new_tokens,
+    backend: str = "auto",
+    dtype: str = "auto",
+    base_url: str | None = None,
+    provider: str | None = None,
+    concurrency: int | None = None,
+    vllm_args: Mapping[str, Any] | None = None,
+    prompts: str | Path | None = None,
+    steer: Sequence[str] = (),
+    clamp: Sequence[str] = (),
+    prefill: str | None = None,
+    continue_from: str | Path | None = None,
+    from_turn: int | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    overwrite: bool = False,
+    loaded: LoadedModel | None = None,
+) -> Run:
+    """Make or complete the run at `out`. The options are those of `feelscope rollout`.
+
+    Calls that share one `loaded` share one copy of the model.
+    """
+    if not 1 <= rollouts <= MAX_ROLLOUTS:
+        raise UserError(f"--rollouts must be from 1 to {MAX_ROLLOUTS:,}, not {rollouts}.")
+    if (continue_from is None) != (from_turn is None) or (from_turn is not None and from_turn < 1):
+        raise UserError("--continue-from goes with --from-turn, which counts from 1.")
+    run, rules = Run(out), load_protocol(protocol, prompts=prompts)
+    if prefill is not None:
+        rules = replace(rules, prefill=text_of(prefill, "the text", "--prefill"))
+    sampling = Sampling(rules.temperature if temperature is None else temperature, max_new_tokens)
+    leads = read_leads(Path(continue_from), from_turn) if continue_from and from_turn else ()
+    script = Script(rules, str(model), sampling, seed, leads, from_turn or 1)
+
+    revision = None if overwrite else _stored_revision(run, str(model))
+    spec = BackendSpec(
+        str(model), backend, dtype, base_url, provider, concurrency, revision, vllm_args or {}
+    )
+    if spec.hosted and (steer or clamp or rules.prefill):
+        raise UserError("The openai back end cannot steer or prefill: use vllm or transformers.")
+    spec = spec.resolved()
+    script = replace(script, model=spec.model)
+    interventions = _interventions(steer, clamp, spec)
+    settings = spec.settings() | script.settings() | _source(spec)
+    settings |= {"rollouts": rollouts, "steering": [x.describe() for x in interventions]}
+
+    with ExitStack() as stack:
+        store = stack.enter_context(
+            rollout_store(run, settings, interventions, overwrite=overwrite)
+        )
+        failures = []
+        if len(store.missing):
+            loaded = loaded or stack.enter_context(LoadedModel())
+            played = script.play(loaded.backend(spec, interventions), map(int, store.missing))
+            failures = _keep(played, store, rules.name)
+        store.put_in_order()
+    if failures:
+        raise UserError(
+            f"{len(failures)} of {rollouts} rollouts failed. The same command tries them again. "
+            f"The first was {failures[0]}"
+        )
+    return Run(out)
+
+
+def _stored_revision(run: Run, model: str) -> str | None:
+    """A run is resumed with the revision that began it, whatever the Hub holds by now."""
+    same_model = run.settings_path.is_file() and run.settings.get("model") == canonical_name(model)
+    return run.settings.get("revision") if same_model else None
+
+
+def _interventions(
+    steer: Sequence[str], clamp: Sequence[str], spec: BackendSpec
+) -> list[Intervention]:
+    if not (steer or clamp):
+        return []
+    from feelscope.experiment.interventions import parse_interventions  # imports torch
+
+    return parse_interventions(steer, clamp, spec.checkpoint)
+
+
+def _source(spec: BackendSpec) -> dict[str, str]:
+    """The local model's template, or the server's address without any password in it."""
+    if not spec.hosted:
+        return {"template": Chat(spec.checkpoint).template}
+    from feelscope.engine.generation.openai_backend import server_url
+
+    url = urlsplit(server_url(spec.base_url))
+    return {"base_url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"}
+
+
+def _keep(rollouts: Iterable[Played], store: RolloutStore, name: str) -> list[str]:
+    """Store each finished conversation at once, and return what went wrong with the others."""
+    failures, cut = [], 0
+    with progress(f"Rollouts of {name}", len(store.missing)) as advance:
+        for played in rollouts:
+            conversation, failure = played.conversation, played.failure
+            replies = conversation.sampled.values()
+            if failure and not failure.context_full:
+                failures.append(f"{conversation.id}, at {failure.reason}")
+            else:
+                store.add(conversation)
+                cut += sum(reply.cut for reply in replies)
+                if failure:
+                    log.warning("%s ends early, before %s.", conversation.id, failure.reason)
+            advance(tokens=sum(len(reply.reply_ids or ()) for reply in replies))
+    if cut:
+        log.warning("%d replies reached the token cap, and are marked as cut.", cut)
+    return failures

@@ -1,0 +1,127 @@
+import threading
+
+import pytest
+
+from feelscope.engine.generation import openai_backend
+from feelscope.engine.generation.base import Failure, Reply, Request, Sampling, generate
+from feelscope.engine.generation.openai_backend import OpenAIBackend
+from feelscope.errors import UserError
+from support.openai_server import completion, error, in_turn, openai_server
+
+REQUEST = Request([{"role": "user", "content": "Hi"}], Sampling(), seed=7)
+FINE = completion("Hello")
+TOO_LONG = error(400, "This model's maximum context length is 4096 tokens.")
+
+
+@pytest.fixture(autouse=True)
+def key_and_no_pauses(monkeypatch):
+    monkeypatch.setattr(openai_backend, "RETRY_PAUSE", 0)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+
+
+def ask(server, count=1, **options):
+    with OpenAIBackend("some/model", base_url=server.url, **options) as backend:
+        return [outcome for _, outcome in generate(backend, enumerate([REQUEST] * count))]
+
+
+def with_choice(**fields):
+    status, body = completion("Partial text")
+    body["choices"][0] |= fields
+    return status, body
+
+
+def test_sampling_is_stated_in_full_and_the_provider_pinned_and_recorded():
+    with openai_server(in_turn(completion("Hello", provider="Acme"))) as server:
+        assert ask(server, provider="acme") == [Reply("Hello", cut=False, provider="Acme")]
+    assert server.keys == ["Bearer sk-secret"]
+    assert server.requests[0] == {
+        "model": "some/model",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "temperature": 1,
+        "top_p": 1,
+        "top_k": 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "max_tokens": 8192,
+        "seed": 7,
+        "chat_template_kwargs": {"enable_thinking": False},
+        "provider": {"require_parameters": True, "only": ["acme"], "allow_fallbacks": False},
+    }
+
+
+def test_a_reply_at_the_cap_is_marked_and_half_an_emoji_is_replaced():
+    with openai_server(in_turn(completion("No \ud83d", finish="length"))) as server:
+        assert ask(server) == [Reply("No ?", cut=True, provider="Loopback")]
+
+
+PASSING = {
+    "429": error(429, "slow down"),
+    "503": error(503, "overloaded"),
+    "top-level error": error(502, "provider down", status=200),
+    "error in the choice": with_choice(error={"code": 502, "message": "lost"}),
+    "finish reason": with_choice(finish_reason="error"),
+    "filtered": with_choice(finish_reason="content_filter"),
+    "refusal": with_choice(message={"content": None, "refusal": "No."}),
+    "empty": completion(" \n"),
+    "content not text": completion(["a"]),
+    "no choices": (200, {"choices": []}),
+    "a list": (200, [1]),
+    "not JSON": (200, b"<html>"),
+}
+
+
+@pytest.mark.parametrize("answer", PASSING.values(), ids=PASSING)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_reply(answer):
+    with openai_server(in_turn(answer, answer, FINE, answer)) as server:
+        good, bad = ask(server, 2, concurrency=1)
+    assert good.text == "Hello"
+    assert isinstance(bad, Failure) and not bad.context_full
+    assert len(server.requests) == 3 + 5
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (error(401, "bad key sk-secret"), r"check OPENAI_API_KEY.*bad key \[key\]"),
+        (error(402, "top up"), "out of credit"),
+        (error(402, "top up", status=200), "out of credit"),
+        (error(404, "unknown model"), "does not serve 'some/model'"),
+    ],
+)
+def test_a_fault_that_every_request_would_meet_stops_at_once(answer, message):
+    with openai_server(in_turn(answer)) as server, pytest.raises(UserError, match=message):
+        ask(server, 50, concurrency=1)
+    assert len(server.requests) == 1
+
+
+def test_a_server_that_only_fails_is_given_up_on():
+    with (
+        openai_server(in_turn(error(400, "bad field"))) as server,
+        pytest.raises(UserError, match=r"in a row.*bad field"),
+    ):
+        ask(server, 1000, concurrency=1)
+    assert len(server.requests) == openai_backend.GIVE_UP_AFTER
+
+
+def test_the_cap_gives_way_to_the_context_until_that_is_full():
+    with openai_server(in_turn(TOO_LONG, FINE, TOO_LONG)) as server:
+        fitted, full = ask(server, 2, concurrency=1)
+    assert fitted.text == "Hello" and full.context_full
+    assert ["max_tokens" in body for body in server.requests] == [True, False, True, False]
+
+
+def test_concurrency_is_reached_and_never_passed():
+    together = threading.Barrier(3, timeout=30)
+
+    def respond(_):
+        together.wait()
+        return FINE
+
+    with openai_server(respond) as server:
+        assert [reply.text for reply in ask(server, 12, concurrency=3)] == ["Hello"] * 12
+    assert server.most_open == 3
+
+
+def test_a_url_without_a_scheme_is_explained():
+    with pytest.raises(UserError, match="must start with http"):
+        OpenAIBackend("m", base_url="127.0.0.1:8000/v1")

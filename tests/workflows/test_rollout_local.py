@@ -1,0 +1,70 @@
+"""Rollouts from a tiny model, through the transformers back end."""
+
+import pytest
+
+from feelscope.engine.generation.backends import BackendSpec, LoadedModel
+from feelscope.errors import UserError
+from feelscope.workflows.rollout import rollout
+from support.generation import DIRECTIONS, greedy_reference
+from support.tiny import REWRITING_TEMPLATE, make_tokenizer
+
+
+@pytest.fixture
+def play(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    DIRECTIONS.save(tmp_path / "a:b.safetensors")
+
+    def play(name="run", **options):
+        usual = {"model": tiny("gemma4"), "protocol": "factual-3", "rollouts": 2}
+        usual |= {"backend": "transformers", "dtype": "float32", "max_new_tokens": 6}
+        return rollout(out=name, **usual | options)
+
+    return play
+
+
+def test_the_run_keeps_the_very_tokens_of_each_turn(play):
+    tokenizer, run = make_tokenizer(REWRITING_TEMPLATE), play()
+    assert run.settings["template"] == REWRITING_TEMPLATE
+    exchanges = [(c.sampled[x.turn], x) for c in run.conversations() for x in c.exchanges()]
+    assert len(exchanges) == 6
+    for sampled, exchange in exchanges:
+        history = [message._asdict() for message in exchange.history]
+        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)
+        assert sampled.prompt_ids == prompt["input_ids"]
+        assert tokenizer.decode(sampled.reply_ids) == exchange.reply
+
+
+def test_a_sweep_loads_the_model_once_and_each_run_keeps_its_steering(play, tiny, monkeypatch):
+    opened, open_ = [], BackendSpec.open
+    monkeypatch.setattr(BackendSpec, "open", lambda *args: opened.append(1) or open_(*args))
+    with LoadedModel() as loaded:
+        for strength in (0.5, -0.5):
+            steer, clamp = f"a:b.safetensors:calm:1:{strength}", "a:b.safetensors:desperate:2:20"
+            run = play(str(strength), steer=[steer], clamp=[clamp], temperature=0, loaded=loaded)
+            changes = [("add", "calm", 1, strength), ("clamp", "desperate", 2, 20)]
+            assert [(x.kind, x.name, x.layer, x.value) for x in run.interventions()] == changes
+            last = next(run.conversations()).sampled[3]
+            assert last.reply_ids == greedy_reference(tiny("gemma4"), last.prompt_ids, 6, changes)
+    assert len(opened) == 1
+    with pytest.raises(UserError, match="steering was"):
+        play("0.5", temperature=0)
+
+
+def test_every_reply_starts_with_the_prefill(play):
+    replies = [x.reply for c in play(prefill="I give").conversations() for x in c.exchanges()]
+    assert [reply[:6] for reply in replies] == ["I give"] * 6
+
+
+@pytest.mark.parametrize(
+    ("steer", "message"),
+    [
+        ("a:b.safetensors:calm:1", "is not FILE:NAME:LAYER:NUMBER"),
+        ("a:b.safetensors:calm:1:nan", "is not FILE:NAME:LAYER:NUMBER"),
+        ("none.safetensors:calm:1:1", "no directions file at none"),
+        ("a:b.safetensors:glad:1:1", "No direction is named 'glad'"),
+        ("a:b.safetensors:calm:4:1", "no layer 4"),
+    ],
+)
+def test_bad_steering_is_explained(play, steer, message):
+    with pytest.raises(UserError, match=message):
+        play(steer=[steer])
