@@ -9,3 +9,8 @@ def first_line(error: BaseException) -> str:
     """A library's complaint, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def install_command(extra: str) -> str:
+    """feelscope is installed from its repository, so its name would find nothing on an index."""
+    return f"pip install '.[{extra}]' in feelscope's folder"

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,13 @@ from typing import Any
 from feelscope.errors import UserError
 
 TEMPORARY = ".*.partial"
+
+Paths = str | Path | Iterable[str | Path]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    """One path or several, as a list without repeats."""
+    return list(dict.fromkeys(map(Path, [paths] if isinstance(paths, str | Path) else paths)))
 
 
 @contextmanager
@@ -69,6 +76,16 @@ def exclusive(path: Path, *, shared: bool = False) -> Iterator[None]:
             raise UserError(
                 f"Another feelscope command is writing to {path}. Wait for it to end."
             ) from None
+        yield
+
+
+@contextmanager
+def locked_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """Make a folder if need be, and hold `exclusive` on it."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file, but the output must be a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with exclusive(folder, shared=shared):
         yield
 
 

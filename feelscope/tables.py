@@ -1,5 +1,6 @@
 """CSV files in which text stays text."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -14,8 +15,13 @@ def defuse(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
-    with atomic_path(path) as temporary:
-        defuse(frame).to_csv(temporary, index=False, lineterminator="\r\n")
+    write_csv_parts([frame], path)
+
+
+def write_csv_parts(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        for number, frame in enumerate(frames):
+            defuse(frame).to_csv(file, index=False, header=not number, lineterminator="\r\n")
 
 
 def _as_text(value: object) -> object:

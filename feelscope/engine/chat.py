@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.errors import UserError, first_line
@@ -76,6 +77,11 @@ class Chat:
         while stop and not self.decode(reply_ids[stop - 1 : stop]).strip():
             stop -= 1
         return reply_ids[:stop]
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Each token's text. A character that spans several tokens belongs to the last."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
 
     def _turn_boundary(self) -> re.Pattern[str]:
         """Matches just before the template's special tokens, where the tokenizer splits anyway."""

@@ -1,6 +1,8 @@
 """A model's files, from a folder or the Hub. The weights are fetched only when asked for."""
 
 import hashlib
+import sys
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -96,11 +98,15 @@ def short_name(name: str) -> str:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     if str(name).startswith(("/", ".", "~")) or Path(name).exists():
         raise UserError(f"There is no model folder at {name}.")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with (
+            nullcontext() if sys.stderr.isatty() and INDEX in patterns else disable_progress_bars()
+        ):
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "

@@ -73,6 +73,19 @@ class Directions:
             return
         raise UserError(f"{where} has directions of shape {list(shape)}, but {problem}.")
 
+    def require_model(self, model: str, revision: str, where: object) -> None:
+        """Refuse a set that says it was made for another model. A copy of a Hub model in a folder
+        of the same name counts as that model."""
+        made_for, made_at = self.metadata.get("model"), self.metadata.get("revision", "")
+        if not made_for or made_at == revision:
+            return
+        both_local = made_at.startswith("local-") and revision.startswith("local-")
+        if both_local or Path(made_for).name.casefold() != Path(model).name.casefold():
+            now = "the weights that are there now" if made_for == model else model
+            raise UserError(
+                f"{where} was made for {made_for}, not for {now}. Pass --force to use it anyway."
+            )
+
     def save(self, path: Path) -> None:
         arrays = {name: getattr(self, name) for name in ("directions", *OPTIONAL)}
         tensors = {k: np.ascontiguousarray(v, "<f4") for k, v in arrays.items() if v is not None}

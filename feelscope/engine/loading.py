@@ -6,6 +6,7 @@ from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, choose_dtype, choose_kernels, default_device
 from feelscope.engine.model import Model
+from feelscope.engine.selfcheck import require_sound_kernels
 from feelscope.engine.tensors import StoredTensors
 from feelscope.engine.weights import Weights
 from feelscope.errors import UserError
@@ -21,6 +22,8 @@ def load_model(
     chosen = load_kernels(choose_kernels(kernels, device, dtype))
     source = StoredTensors(checkpoint.weight_files(), device, checkpoint.name)
     try:
+        if chosen.name == "triton" and device.type == "cuda":
+            require_sound_kernels(architecture, device, DTYPES[dtype])
         weights = Weights(architecture, source, DTYPES[dtype], depth or len(architecture.layers))
     except torch.OutOfMemoryError:
         raise UserError(

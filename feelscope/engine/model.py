@@ -105,7 +105,7 @@ class Model:
         layer: LayerWeights,
         next_gain: Tensor | None,
     ) -> None:
-        """Add attention's and the MLP's outputs to `state`; `normed` gets the next layer's input."""
+        """Add attention's and the MLP's outputs to `state`; `normed` gets the next input."""
         update = mixed @ layer.output
         self._add(state, update, layer.attention_output_gain, layer.mlp_input_gain, normed)
         update = self.kernels.gated(normed @ layer.gate_up, self.architecture.activation)

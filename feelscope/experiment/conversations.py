@@ -50,11 +50,14 @@ class Conversation:
             if message.role == "assistant":
                 yield Exchange(turn, list(history), message.content)
                 turn += 1
-                shown = message.content.strip() if self.redaction is None else self.redaction
-                message = Message("assistant", shown)
+                message = self.as_history(message.content)
             history.append(message)
         if history and history[-1].role == "user":
             yield Exchange(turn, history, None)
+
+    def as_history(self, reply: str) -> Message:
+        """A reply as later turns see it."""
+        return Message("assistant", reply.strip() if self.redaction is None else self.redaction)
 
     def to_record(self) -> dict[str, Any]:
         optional = {
@@ -77,7 +80,7 @@ class Conversation:
                 "provider": sampled.provider,
             }
             if sampled.prompt_ids is not None and sampled.reply_ids is not None:
-                shared = len(os.path.commonprefix([before, sampled.prompt_ids]))
+                shared = len(os.path.commonprefix([before, sampled.prompt_ids]))  # noqa: RUF071
                 record |= {
                     "shared": shared,
                     "prompt_ids": sampled.prompt_ids[shared:],

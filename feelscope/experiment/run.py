@@ -1,6 +1,8 @@
 """The run folder: where each part of a run lives."""
 
+import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from feelscope.errors import UserError
 from feelscope.experiment.conversations import Conversation
 from feelscope.experiment.transcripts import read_conversations
-from feelscope.files import read_json, write_json
+from feelscope.files import exclusive, read_json, write_json
 from feelscope.settings import require_format
 
 if TYPE_CHECKING:
@@ -54,6 +56,21 @@ class Run:
     def projections(self) -> list[Path]:
         """Every finished projections file: projections/READER/SET.h5."""
         return sorted(self.projections_folder.glob("*/*.h5"))
+
+    def clear(self) -> None:
+        """Remove the conversations, but first all that was made from them, in case of a kill."""
+        folders = [self.ratings_folder, self.projections_folder]
+        with ExitStack() as locks:
+            for part in (part for folder in folders for part in folder.glob("*/")):
+                locks.enter_context(exclusive(part))  # is it being judged or projected just now?
+            for folder in folders:
+                if folder.is_symlink():
+                    folder.unlink()
+                elif folder.exists():
+                    shutil.rmtree(folder)
+            for path in (self.loss_path, self.branches_path, self.conversations_path):
+                path.unlink(missing_ok=True)
+            self.steering_path.unlink(missing_ok=True)
 
     def interventions(self) -> "list[Intervention]":
         """What steered this run, in the order applied."""

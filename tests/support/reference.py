@@ -12,7 +12,7 @@ def reference_model(folder, dtype=torch.float32):
 
 
 def reference_states(model, ids, steer=None):
-    """Each block's output as float32 [layer, token, hidden]. `steer(layer, output)` may alter it."""
+    """Each block's output as float32 [layer, token, hidden]. `steer(layer, output)` alters it."""
     states = []
 
     def record(layer, _module, _inputs, output):

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("branch")
+@click.argument("run", type=options.PATH)
+@click.option("--arms", type=options.PATH, help="A TOML file of your own last messages.")
+@click.option(
+    "--after",
+    type=click.IntRange(min=1),
+    multiple=True,
+    metavar="TURN",
+    help="Branch after this reply; repeat for more.  [default: every reply]",
+)
+@options.overwrite
+def command(run: Path, **settings: Any) -> None:
+    """Add what-if branches to a run, with no generation.
+
+    Each history gets other last messages: rejections, neutral ones, and three arms that tell
+    failure from hostility. The next `project` reads them.
+
+    \b
+    Example:
+      feelscope branch runs/puzzle --after 2
+    """
+    from feelscope.workflows.branch import branch
+
+    click.echo(f"{branch(run, **settings):,} what-if rows. `feelscope project` will read them.")

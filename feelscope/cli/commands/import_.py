@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("import")
+@click.argument("file", type=options.PATH)
+@click.option("--out", required=True, type=options.PATH, metavar="RUN", help="The run to make.")
+@click.option("--protocol", metavar="NAME", help="The protocol's name in reports.")
+@options.overwrite
+def command(file: Path, out: Path, **settings: Any) -> None:
+    """Make a run from other people's transcripts and scores.
+
+    \b
+    Example:
+      feelscope import transcripts.jsonl --out runs/theirs --protocol puzzle-3
+    """
+    from feelscope.workflows.import_run import import_run
+
+    click.echo(import_run(file, out, **settings))

@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("merge")
+@click.argument("folder", metavar="DIR", type=options.PATH)
+def command(folder: Path) -> None:
+    """Join the shards of `project --shard` into HDF5 files.
+
+    \b
+    Example:
+      feelscope merge runs/puzzle/projections/gemma-3-27b-it
+    """
+    from feelscope.workflows.merge import merge
+
+    for path in merge(folder):
+        click.echo(path)

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("project")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=options.PATH)
+@click.option("--model", metavar="M", help="The reader.  [default: the run's own model]")
+@click.option(
+    "--directions", required=True, multiple=True, type=options.PATH, help="A set; repeat for more."
+)
+@click.option("--out", type=options.PATH, help="[default: RUN/projections/<last part of M>]")
+@options.dtype
+@options.kernels
+@options.max_tokens
+@click.option("--layers", metavar="10,20-30", help="Read these only, and stop at the deepest.")
+@click.option("--keep-states", is_flag=True, help="Store pooled states: new sets need no model.")
+@click.option("--tokens", metavar="LAYERS", help="Also store each token's projections there.")
+@click.option("--shard", metavar="I/N", help="Do every Nth block, from block I. Then run `merge`.")
+@options.workers
+@options.ray_address
+@options.overwrite
+@click.option("--force", is_flag=True, help="Accept directions that were made for another model.")
+def command(sources: tuple[Path, ...], directions: tuple[Path, ...], **settings: Any) -> None:
+    """Project every reply, at every layer, onto feeling directions.
+
+    SOURCE is a run folder or a conversations file. Running the command again resumes it.
+
+    \b
+    Example:
+      feelscope project runs/puzzle --directions feelings.safetensors --keep-states
+    """
+    from feelscope.workflows.project import project
+
+    for path in project(sources, directions, **settings):
+        click.echo(path)

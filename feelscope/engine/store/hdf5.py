@@ -1,0 +1,127 @@
+"""The projections file: written once from its blocks, in a form that xarray opens."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from feelscope.engine.store.shelf import FORMAT, POSITIONS, Plan, Result, Row, Shelf
+from feelscope.errors import UserError
+from feelscope.files import atomic_path, digest
+from feelscope.settings import require_format
+
+TEXT = h5py.string_dtype()
+CHUNK_ROWS = 256
+CACHE_BYTES = 2**26
+COLUMNS = dict(zip(Row._fields, (TEXT, "i4", TEXT, "i4", "i4", TEXT, "i8"), strict=True))
+AXES = {
+    "projections": ("reply", "position", "layer", "direction"),
+    "norms": ("reply", "position", "layer"),
+    "null": ("reply", "position", "shuffle"),
+}
+
+
+@contextmanager
+def open_projections(path: Path) -> Iterator[h5py.File]:
+    if not path.is_file():
+        raise UserError(f"There is no projections file at {path}.")
+    try:
+        file = h5py.File(path, "r", locking=False)  # it never changes; shared disks lack locks
+    except OSError as error:
+        raise UserError(f"{path} is not an HDF5 file ({error}).") from error
+    with file:
+        if "projections" not in file:
+            raise UserError(f"{path} is not a projections file.")
+        require_format(file.attrs.get("format"), FORMAT, path)
+        yield file
+
+
+def stored_settings(path: Path) -> dict[str, Any]:
+    with open_projections(path) as file:
+        return json.loads(file.attrs["settings"])
+
+
+def is_current(path: Path, plan: Plan) -> bool:
+    """Whether the file holds just what the plan would put there."""
+    if not path.exists():
+        return False
+    with open_projections(path) as file:
+        return file.attrs["contents_hash"] == _contents_hash(plan)
+
+
+def write_projections(shelf: Shelf, path: Path) -> None:
+    """Merge a full shelf, holding one block in memory at a time."""
+    with (
+        atomic_path(path) as temporary,
+        # Through a Python file, a full disk is an OSError; HDF5's own driver may crash on closing.
+        temporary.open("wb+") as raw,
+        h5py.File(raw, "w", rdcc_nbytes=CACHE_BYTES) as file,
+    ):
+        datasets = _create(file, shelf.plan)
+        start = 0
+        for block in shelf.plan.blocks:
+            start = _append(datasets, shelf.read(block), start)
+
+
+def _create(file: h5py.File, plan: Plan) -> dict[str, h5py.Dataset]:
+    settings = plan.settings
+    scales = {
+        "reply": np.arange(plan.rows),
+        "position": np.array(POSITIONS, TEXT),
+        "layer": np.array(settings["layers"]),
+        "direction": np.array(settings["names"], TEXT),
+    }
+    if settings["shuffles"]:
+        scales["shuffle"] = np.arange(settings["shuffles"])
+    for name, values in scales.items():
+        file.create_dataset(name, data=values).make_scale(name)
+    datasets = {}
+    for name, axes in (AXES | dict.fromkeys(COLUMNS, ("reply",))).items():
+        if not set(axes) <= set(scales):
+            continue
+        shape = tuple(len(scales[axis]) for axis in axes)
+        # One layer to a chunk, so that reading a layer touches nothing else.
+        limits = {"reply": CHUNK_ROWS, "layer": 1}
+        chunks = tuple(min(n, limits.get(axis, n)) for axis, n in zip(axes, shape, strict=True))
+        dataset = file.create_dataset(name, shape, COLUMNS.get(name, "f4"), chunks=chunks)
+        for dimension, axis in zip(dataset.dims, axes, strict=True):
+            dimension.attach_scale(file[axis])
+        datasets[name] = dataset
+    file.attrs.update(_attributes(plan))
+    return datasets
+
+
+def _append(datasets: dict[str, h5py.Dataset], result: Result, start: int) -> int:
+    stop = start + len(result.rows)
+    columns = zip(COLUMNS.items(), zip(*result.rows, strict=True), strict=True)
+    for (name, dtype), values in columns:
+        datasets[name][start:stop] = np.array(values, dtype)
+    for name, array in result.arrays.items():
+        datasets[name][start:stop] = array
+    return stop
+
+
+def _attributes(plan: Plan) -> dict[str, Any]:
+    settings = plan.settings
+    attributes = {
+        "format": FORMAT,
+        "reader": settings["model"],
+        "revision": settings["revision"],
+        "model_layers": settings["model_layers"],
+        "dtype": settings["dtype"],
+        "template_hash": settings["template"],
+        "directions_hash": settings["directions"],
+        "primary_layer": settings["primary_layer"],
+        "steering": json.dumps(settings["steering"]),
+        "settings": json.dumps(settings, sort_keys=True),
+        "contents_hash": _contents_hash(plan),
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _contents_hash(plan: Plan) -> str:
+    return digest([plan.settings, plan.blocks])

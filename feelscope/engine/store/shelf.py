@@ -1,0 +1,102 @@
+"""A folder of immutable block files, and the plan that lists them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from feelscope.errors import UserError
+from feelscope.files import TEMPORARY, atomic_path, digest, read_json, write_json
+from feelscope.settings import require_format
+
+FORMAT = 1
+POSITIONS = ("prompt_end", "reply_end", "reply_mean")
+
+
+class Row(NamedTuple):
+    """The labels of one reply."""
+
+    conversation: str
+    turn: int
+    branch: str
+    prompt_tokens: int
+    reply_tokens: int
+    status: str
+    fingerprint: int  # of the text so far; 0 where there is no reply
+
+
+class Result(NamedTuple):
+    """What a block file holds."""
+
+    rows: list[Row]
+    arrays: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: dict[str, Any]  # all that changes the numbers, the conversations aside
+    blocks: list[str]  # a digest of each block's conversations, in the source's order
+    rows: int
+    shards: int = 1
+
+
+@dataclass(frozen=True)
+class Shelf:
+    folder: Path
+    plan: Plan
+
+    @classmethod
+    def open(cls, folder: Path) -> "Shelf | None":
+        path = folder / "plan.json"
+        if not path.exists():
+            return None
+        stored = read_json(path)
+        require_format(stored.pop("format", None), FORMAT, path)
+        return cls(folder, Plan(**stored))
+
+    def save_plan(self) -> None:
+        write_json(self.folder / "plan.json", {"format": FORMAT} | vars(self.plan))
+
+    def path(self, block: str) -> Path:
+        """The name covers the settings too, so results under other settings cannot be mixed in."""
+        return self.folder / f"{digest([block, self.plan.settings])}.safetensors"
+
+    def has(self, block: str) -> bool:
+        return self.path(block).exists()
+
+    def missing(self) -> list[int]:
+        return [n for n, block in enumerate(self.plan.blocks) if not self.has(block)]
+
+    def write(self, block: str, result: Result) -> None:
+        metadata = {"rows": json.dumps(result.rows), "settings": json.dumps(self.plan.settings)}
+        with atomic_path(self.path(block)) as temporary:
+            temporary.write_bytes(save(result.arrays, metadata))
+
+    def read(self, block: str, names: list[str] | None = None) -> Result:
+        path = self.path(block)
+        try:
+            with safe_open(path, "numpy") as file:
+                rows = [Row(*row) for row in json.loads(file.metadata()["rows"])]
+                return Result(rows, {name: file.get_tensor(name) for name in names or file.keys()})
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged. Delete it and project again.") from error
+
+    def strays(self) -> list[Path]:
+        """Block files that the plan does not list."""
+        return sorted(
+            set(self.folder.glob("*.safetensors")) - set(map(self.path, self.plan.blocks))
+        )
+
+    def prune(self) -> None:
+        """Only call this with the folder locked against other commands."""
+        for path in [*self.strays(), *self.folder.glob(TEMPORARY)]:
+            path.unlink()
+
+
+def settings_of(block_file: Path) -> dict[str, Any]:
+    with safe_open(block_file, "numpy") as file:
+        return json.loads(file.metadata()["settings"])

@@ -1,0 +1,120 @@
+"""What is taken from each layer's states before the next layer overwrites them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from feelscope.engine.directions import Directions
+from feelscope.engine.store.shelf import POSITIONS
+from feelscope.kernels.registry import Kernels
+
+TRACE_ROWS = 8192  # tokens widened to float32 at a time
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One pack at one layer."""
+
+    layer: int
+    pooled: Tensor  # float32 [reading, hidden]
+    slots: Tensor  # each reading's place in the block: reply * 3 + position
+    states: Tensor | None = None  # [token, hidden]; absent when read back from kept states
+    token_rows: Tensor | None = None  # the replies' tokens in `states`
+    token_slots: Tensor | None = None  # and their places among the block's reply tokens
+
+
+class Tap(Protocol):
+    """Collects one block's result on the device."""
+
+    layers: list[int]
+
+    def see(self, sample: Sample) -> None: ...
+    def arrays(self) -> dict[str, Tensor]: ...
+
+
+class Probe:
+    """A set of directions on the device."""
+
+    def __init__(self, directions: Directions, kernels: Kernels, device: torch.device) -> None:
+        self.device, self.count = device, len(directions.names)
+        self.primary_layer = directions.primary_layer
+        self.null = (
+            None if directions.null is None else torch.tensor(directions.null, device=device)
+        )
+        self._project = kernels.project
+        self._at = {
+            layer: [torch.tensor(array, device=device) for array in directions.at(layer)]
+            for layer in directions.layer_numbers
+        }
+
+    def read(self, pooled: Tensor, layer: int, directions: Tensor | None = None) -> Tensor:
+        own, center = self._at[layer]
+        return self._project(pooled, center, own if directions is None else directions)
+
+
+class ProjectionTap:
+    """Positions that a reply does not have stay NaN."""
+
+    def __init__(self, probe: Probe, layers: list[int], replies: int) -> None:
+        self.layers, self._probe = layers, probe
+        shapes = {"projections": [len(layers), probe.count], "norms": [len(layers)]}
+        if probe.null is not None and probe.primary_layer in layers:
+            shapes["null"] = [len(probe.null)]
+        self._arrays = {
+            name: torch.full([replies * len(POSITIONS), *shape], torch.nan, device=probe.device)
+            for name, shape in shapes.items()
+        }
+
+    def see(self, sample: Sample) -> None:
+        probe, pooled, layer = self._probe, sample.pooled, sample.layer
+        column = self.layers.index(layer)
+        self._arrays["projections"][sample.slots, column] = probe.read(pooled, layer)
+        self._arrays["norms"][sample.slots, column] = pooled.norm(dim=-1)
+        if layer == probe.primary_layer and "null" in self._arrays:
+            self._arrays["null"][sample.slots] = probe.read(pooled, layer, probe.null)
+
+    def arrays(self) -> dict[str, Tensor]:
+        return {name: x.unflatten(0, (-1, len(POSITIONS))) for name, x in self._arrays.items()}
+
+
+class StateTap:
+    """The pooled states themselves, so that later directions need no model."""
+
+    def __init__(self, layers: list[int], hidden: int, device: torch.device) -> None:
+        self.layers = layers
+        self._parts = {state_name(x): [torch.empty(0, hidden, device=device)] for x in layers}
+        self._parts["slots"] = [torch.empty(0, dtype=torch.int64, device=device)]
+
+    def see(self, sample: Sample) -> None:
+        self._parts[state_name(sample.layer)].append(sample.pooled)
+        if sample.layer == self.layers[0]:
+            self._parts["slots"].append(sample.slots)
+
+    def arrays(self) -> dict[str, Tensor]:
+        return {name: torch.cat(self._parts.pop(name)) for name in list(self._parts)}
+
+
+def state_name(layer: int) -> str:
+    return f"layer.{layer}"
+
+
+class TokenTap:
+    """A projection for each token of each reply."""
+
+    def __init__(self, probe: Probe, layers: list[int], tokens: int) -> None:
+        self.layers, self._probe = layers, probe
+        self._values = torch.empty(tokens, len(layers), probe.count, device=probe.device)
+
+    def see(self, sample: Sample) -> None:
+        assert sample.states is not None
+        assert sample.token_rows is not None and sample.token_slots is not None
+        column = self.layers.index(sample.layer)
+        for start in range(0, len(sample.token_rows), TRACE_ROWS):
+            part = slice(start, start + TRACE_ROWS)
+            states = sample.states[sample.token_rows[part]].float()
+            self._values[sample.token_slots[part], column] = self._probe.read(states, sample.layer)
+
+    def arrays(self) -> dict[str, Tensor]:
+        return {"tokens": self._values}

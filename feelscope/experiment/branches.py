@@ -1,0 +1,41 @@
+"""What-if branches: the same history with another last message, read with no generation."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from feelscope.errors import UserError
+from feelscope.experiment.conversations import Conversation, Exchange, Message
+
+
+@dataclass(frozen=True)
+class Branches:
+    arms: dict[str, list[str]]  # each arm's wordings
+    after: list[int] | None = None  # the turns whose replies get the branches; None is every turn
+
+    def exchanges(self, conversation: Conversation) -> Iterator[Exchange]:
+        for exchange in conversation.exchanges():
+            if exchange.reply is None or (self.after and exchange.turn not in self.after):
+                continue
+            history = [*exchange.history, conversation.as_history(exchange.reply)]
+            for arm, wordings in self.arms.items():
+                for number, wording in enumerate(wordings, 1):
+                    branch = [*history, Message("user", wording)]
+                    yield Exchange(exchange.turn + 1, branch, None, f"{arm}/{number}")
+
+
+def read_arms(path: Path) -> dict[str, list[str]]:
+    try:
+        arms = tomllib.loads(path.read_text("utf-8-sig")).get("arms")
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    if not isinstance(arms, dict) or not arms:
+        raise UserError(f"{path} needs a table [arms], with a list of messages for each arm.")
+    for arm, wordings in arms.items():
+        if "/" in arm or not arm.isprintable():
+            raise UserError(f"{path}: {arm!r} cannot name an arm.")
+        texts = isinstance(wordings, list) and all(isinstance(x, str) and x for x in wordings)
+        if not texts or not wordings:
+            raise UserError(f"{path}: the arm {arm!r} must be a list of messages.")
+    return arms

@@ -1,0 +1,202 @@
+"""One source's share of a `project` command: what to store where, and what is still missing."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from feelscope.engine.directions import Directions
+from feelscope.engine.store.hdf5 import is_current, open_projections, stored_settings
+from feelscope.engine.store.layout import Layout
+from feelscope.engine.store.shelf import POSITIONS, Plan, Shelf
+from feelscope.errors import UserError
+from feelscope.experiment.projecting.reader import Reader, choose_reader
+from feelscope.experiment.projecting.source import Source
+from feelscope.settings import differences, require_same
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["projections", "states", "tokens"]
+CHARACTERS_PER_TOKEN = 2  # low, so that size estimates err on the safe side
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `project` that decide what is stored."""
+
+    sets: dict[str, Directions]  # by stem
+    dtype: str = "auto"
+    layers: list[int] | None = None
+    keep_states: bool = False
+    token_layers: list[int] | None = None
+    shard: tuple[int, int] | None = None  # this one's number, and how many there are
+    overwrite: bool = False
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    kind: Kind
+    stem: str
+    shelf: Shelf
+
+    @property
+    def layers(self) -> list[int]:
+        return self.shelf.plan.settings["layers"]
+
+
+class Job:
+    """Making one checks everything against what is stored, and writes nothing."""
+
+    def __init__(self, source: Source, model: str, folder: Path, request: Request) -> None:
+        self.source, self.layout, self._request = source, Layout(folder), request
+        self.kept = Shelf.open(self.layout.states)
+        self.reader: Reader = choose_reader(model, request.dtype, source, self._earlier())
+        self.interventions = self.reader.replay(source)
+        self._base = asdict(self.reader) | {"steering": [x.describe() for x in self.interventions]}
+        if self.kept and differences(self.kept.plan.settings, self._base):
+            if request.keep_states and not request.overwrite:
+                require_same(self.kept.plan.settings, self._base, self.layout.states)
+            self.kept = None
+        self.outputs = [self._projections(stem) for stem in request.sets]
+        if request.token_layers:
+            self.outputs += [self._tokens(stem, request.token_layers) for stem in request.sets]
+        if request.keep_states:
+            self.outputs.append(self._states())
+        self.missing = self._missing()
+
+    @property
+    def files(self) -> dict[Path, Shelf]:
+        merged = (output for output in self.outputs if output.kind == "projections")
+        return {self.layout.file(output.stem): output.shelf for output in merged}
+
+    def needs_model(self, number: int) -> bool:
+        """Whether a missing block takes a forward pass, or can be read from kept states."""
+        if not self.kept or not self.kept.has(self.source.digests[number]):
+            return True
+        covered = set(self.kept.plan.settings["layers"])
+        return any(x.kind != "projections" or set(x.layers) - covered for x in self.missing[number])
+
+    def bytes_to_write(self, kind: Kind) -> int:
+        total = 0
+        for number, outputs in self.missing.items():
+            size = self.source.sizes[number]
+            for settings in (x.shelf.plan.settings for x in outputs if x.kind == kind):
+                layers, count = len(settings["layers"]), len(settings.get("names", ()))
+                per_position = layers * (count + 1) + settings.get("shuffles", 0)
+                floats = {
+                    "projections": size.rows * len(POSITIONS) * per_position,
+                    "states": size.readings * layers * self.reader.hidden,
+                    "tokens": size.characters // CHARACTERS_PER_TOKEN * layers * count,
+                }
+                total += 4 * floats[kind]
+        return total
+
+    def begin(self) -> None:
+        """The first change to the folder. From here on, the new settings are the stored ones."""
+        for number, outputs in self.missing.items():
+            for output in outputs:
+                output.shelf.path(self.source.digests[number]).unlink(missing_ok=True)
+        for path in self.files if self._request.overwrite else ():
+            path.unlink(missing_ok=True)
+        for output in self.outputs:
+            output.shelf.save_plan()
+
+    def _earlier(self) -> list[dict[str, Any]]:
+        found = [self.kept.plan.settings] if self.kept else []
+        if not self._request.overwrite:
+            found[:0] = [x for stem in self._request.sets for x in self._stored(stem)]
+            found += [shelf.plan.settings for shelf in self.layout.sets().values()]
+        return found
+
+    def _stored(self, stem: str) -> list[dict[str, Any]]:
+        path, shelf = self.layout.file(stem), Shelf.open(self.layout.blocks(stem))
+        found = [stored_settings(path)] if path.exists() else []
+        return found + ([shelf.plan.settings] if shelf else [])
+
+    def _projections(self, stem: str) -> Output:
+        directions, reader = self._request.sets[stem], self.reader
+        directions.require_fit(reader.model_layers, reader.hidden, f"The set {stem}", reader.model)
+        if not self._request.force:
+            directions.require_model(reader.model, reader.revision, f"The set {stem}")
+        layers = self._layers(self._request.layers, stem, "--layers")
+        has_null = directions.null is not None and directions.primary_layer in layers
+        if directions.null is not None and not has_null:
+            log.warning("--layers leaves out the primary layer of %s, and so its null.", stem)
+        settings = self._base | {"directions": directions.hash, "layers": layers}
+        if not self._request.overwrite:
+            for stored in self._stored(stem):
+                require_same(stored, settings, self.layout.file(stem))
+            self._require_no_lost_rows(self.layout.file(stem))
+        settings |= {
+            "names": directions.names,
+            "primary_layer": directions.primary_layer,
+            "shuffles": len(directions.null) if has_null and directions.null is not None else 0,
+        }
+        return self._output("projections", stem, self.layout.blocks(stem), settings)
+
+    def _tokens(self, stem: str, wanted: list[int]) -> Output:
+        directions = self._request.sets[stem]
+        settings = self._base | {"directions": directions.hash, "names": directions.names}
+        layers = self._layers(wanted, stem, "--tokens")
+        return self._growing("tokens", stem, self.layout.tokens(stem), settings, layers)
+
+    def _states(self) -> Output:
+        layers = self._request.layers or list(range(self.reader.model_layers))
+        return self._growing("states", "", self.layout.states, self._base, layers)
+
+    def _growing(
+        self, kind: Kind, stem: str, folder: Path, settings: dict[str, Any], layers: list[int]
+    ) -> Output:
+        """Asking for more layers of states or traces keeps those that are there."""
+        stored = Shelf.open(folder)
+        if stored and not differences(stored.plan.settings, settings):
+            layers = sorted({*layers, *stored.plan.settings["layers"]})
+        return self._output(kind, stem, folder, settings | {"layers": layers})
+
+    def _output(self, kind: Kind, stem: str, folder: Path, settings: dict[str, Any]) -> Output:
+        rows = sum(size.rows for size in self.source.sizes)
+        _, shards = self._request.shard or (0, 1)
+        return Output(kind, stem, Shelf(folder, Plan(settings, self.source.digests, rows, shards)))
+
+    def _layers(self, wanted: list[int] | None, stem: str, flag: str) -> list[int]:
+        count, covered = self.reader.model_layers, sorted(self._request.sets[stem].layer_numbers)
+        if wanted and max(wanted) >= count:
+            raise UserError(f"{flag} names layer {max(wanted)}; the model has 0 to {count - 1}.")
+        if layers := [layer for layer in covered if not wanted or layer in wanted]:
+            return layers
+        raise UserError(f"{flag} names none of the layers that the set {stem} has: {covered}.")
+
+    def _require_no_lost_rows(self, path: Path) -> None:
+        if not path.exists():
+            return
+        with open_projections(path) as file:
+            marks = file["fingerprint"][:]
+            lost = np.flatnonzero((marks != 0) & ~np.isin(marks, self.source.fingerprints))
+            if len(lost):
+                name, turn = file["conversation"].asstr()[lost[0]], file["turn"][lost[0]]
+                raise UserError(
+                    f"{path} was made from other conversations: turn {turn} of {name!r} is changed "
+                    f"or gone in {self.source.path}. Nothing was changed. "
+                    "Choose another --out, or pass --overwrite to replace it."
+                )
+
+    def _missing(self) -> dict[int, list[Output]]:
+        """The outputs that each of this shard's blocks lacks."""
+        mine, shards = self._request.shard or (0, 1)
+        missing: dict[int, list[Output]] = {}
+        for output in self.outputs:
+            merged = output.kind == "projections"
+            again = merged and self._request.overwrite
+            if (
+                merged
+                and not again
+                and is_current(self.layout.file(output.stem), output.shelf.plan)
+            ):
+                continue
+            for number in range(mine, len(self.source.digests), shards):
+                if again or not output.shelf.has(self.source.digests[number]):
+                    missing.setdefault(number, []).append(output)
+        return missing

@@ -1,0 +1,141 @@
+"""A run or a conversations file, cut into blocks by a rule that depends on the input alone."""
+
+import hashlib
+import itertools
+import json
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feelscope.errors import UserError
+from feelscope.experiment.branches import Branches
+from feelscope.experiment.conversations import Conversation, Exchange
+from feelscope.experiment.run import Run
+from feelscope.experiment.transcripts import read_conversations
+from feelscope.files import digest, read_json
+
+# Changing either of these makes every stored block, kept states included, look missing.
+BLOCK_CHARACTERS = 192_000  # about 64,000 tokens
+BLOCK_ROWS = 256  # bounds a block's kept states when replies are short
+
+
+@dataclass(frozen=True)
+class Block:
+    conversations: list[Conversation]
+    branches: Branches | None
+
+    def digest(self) -> str:
+        """Of what the model reads. Scores and labels may change without a new pass."""
+        bare = (replace(c, scores=[], condition=None, extra={}) for c in self.conversations)
+        return digest([[c.to_record() for c in bare], self.branches and vars(self.branches)])
+
+    def exchanges(self) -> Iterator[tuple[Conversation, Exchange]]:
+        for conversation in self.conversations:
+            for exchange in _exchanges(conversation, self.branches):
+                yield conversation, exchange
+
+
+class BlockSize(NamedTuple):
+    rows: int
+    readings: int  # pooled states in each layer
+    characters: int
+
+
+class Source:
+    """Making one reads and checks the whole input, and keeps only a few numbers for each block."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not (self.path.is_file() or self.path.is_dir()):
+            raise UserError(f"There is no run folder or conversations file at {path}.")
+        self.run = Run(path) if self.path.is_dir() else None
+        self.run_settings: dict[str, Any] = self.run.settings if self.run else {}
+        self.branches = None
+        if self.run and self.run.branches_path.exists():
+            self.branches = Branches(**read_json(self.run.branches_path))
+        self.digests: list[str] = []
+        self.sizes: list[BlockSize] = []
+        self.fingerprints = array("q")
+        self.models: set[str | None] = set()
+        self._count = 0
+        for conversations, size in self._cut(self._read()):
+            self._note(Block(conversations, self.branches), size)
+        if not self.digests:
+            raise UserError(f"{path} holds no conversations.")
+
+    @property
+    def name(self) -> str:
+        """A folder's name, or a file's without .jsonl.gz and the like."""
+        name = self.path.resolve().name
+        return name if self.run else Path(name.removesuffix(".gz")).stem
+
+    def writer(self) -> str:
+        """The model that wrote the conversations."""
+        models = {self.run_settings["model"]} if self.run_settings.get("model") else self.models
+        if len(models) != 1 or not (model := next(iter(models))):
+            raise UserError(
+                f"{self.path} does not name one model. Pass --model to choose a reader."
+            )
+        return model
+
+    def blocks(self, wanted: Iterable[int]) -> Iterator[tuple[int, Block]]:
+        """Read the input again. Conversations appended since the first reading are left out."""
+        left = set(wanted)
+        cuts = self._cut(itertools.islice(self._read(), self._count))
+        for number, (conversations, _) in enumerate(cuts):
+            if not left:
+                break
+            block = Block(conversations, self.branches)
+            if number in left and block.digest() == self.digests[number]:
+                left.remove(number)
+                yield number, block
+        if left:
+            raise UserError(f"{self.path} changed while it was being read. Run the command again.")
+
+    def _read(self) -> Iterator[Conversation]:
+        return self.run.conversations() if self.run else read_conversations(self.path)
+
+    def _cut(
+        self, stream: Iterable[Conversation]
+    ) -> Iterator[tuple[list[Conversation], BlockSize]]:
+        block: list[Conversation] = []
+        rows = readings = characters = 0
+        for conversation in stream:
+            block.append(conversation)
+            characters += sum(len(message.content) for message in conversation.messages)
+            for exchange in _exchanges(conversation, self.branches):
+                rows += 1
+                readings += 3 if exchange.reply else 1
+                characters += len(exchange.history[-1].content) if exchange.branch else 0
+            if characters >= BLOCK_CHARACTERS or rows >= BLOCK_ROWS:
+                yield block, BlockSize(rows, readings, characters)
+                block, rows, readings, characters = [], 0, 0, 0
+        if block:
+            yield block, BlockSize(rows, readings, characters)
+
+    def _note(self, block: Block, size: BlockSize) -> None:
+        self.digests.append(block.digest())
+        self.sizes.append(size)
+        self._count += len(block.conversations)
+        for conversation in block.conversations:
+            self.models.add(conversation.model)
+            self.fingerprints.extend(fingerprints(conversation))
+
+
+def fingerprints(conversation: Conversation) -> list[int]:
+    """A number for each reply, which changes with the id or any text up to the reply's end."""
+    hasher = hashlib.sha256(json.dumps(conversation.id).encode())
+    found = []
+    for message in conversation.messages:
+        hasher.update(json.dumps(message).encode())
+        if message.role == "assistant":
+            found.append(int.from_bytes(hasher.digest()[:6]))  # exact in a float64 too
+    return found
+
+
+def _exchanges(conversation: Conversation, branches: Branches | None) -> Iterator[Exchange]:
+    yield from conversation.exchanges()
+    if branches:
+        yield from branches.exchanges(conversation)

@@ -1,0 +1,60 @@
+"""Keeping the device busy: the next block is tokenised and the last one written during a pass."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from feelscope.engine.store.shelf import Row
+from feelscope.experiment.projecting.projector import Done, Prepared, Projector, Task
+from feelscope.progress import Advance
+
+log = logging.getLogger(__name__)
+
+
+def stream(projector: Projector, tasks: Iterator[Task], advance: Advance) -> None:
+    """Leaving, by an error or Ctrl-C too, waits for the block that is being written."""
+
+    def prepare_next() -> Prepared | None:
+        task = next(tasks, None)
+        return task and projector.prepare(task)
+
+    def finish(task: Task, wait: Callable[[], Done]) -> None:
+        store(task, wait())
+
+    def report(prepared: Prepared, tokens: float) -> None:
+        advance(prepared.task.characters * tokens / prepared.tokens, tokens)
+        if written and written.done():
+            written.result()  # a full disk stops the job now, and not a block later
+
+    written: Future[None] | None = None
+    with ThreadPoolExecutor(1) as tokeniser, ThreadPoolExecutor(1) as writer:
+        upcoming = tokeniser.submit(prepare_next)
+        while prepared := upcoming.result():
+            upcoming = tokeniser.submit(prepare_next)
+            wait = projector.launch(prepared, partial(report, prepared))
+            before, written = written, writer.submit(finish, prepared.task, wait)
+            if before:
+                before.result()  # so a slow disk holds two blocks in memory at most
+        if written:
+            written.result()
+
+
+def store(task: Task, done: Done) -> None:
+    for output, result in zip(task.outputs, done.results, strict=True):
+        output.shelf.write(task.digest, result)
+    _warn_of_long_rows(done.results[0].rows)
+
+
+def _warn_of_long_rows(rows: list[Row]) -> None:
+    # A branch is too long only if its conversation nearly is; one warning stands for all of them.
+    long = {(row.conversation, row.turn): row for row in reversed(rows) if row.status == "too_long"}
+    for row in reversed(long.values()):
+        log.warning(
+            "Conversation %r, turn %d%s, is longer than the model's context (%s tokens). "
+            "Its row is marked too_long, and what does not fit is NaN.",
+            row.conversation,
+            row.turn,
+            " (what-ifs)" if row.branch else "",
+            f"{row.prompt_tokens + row.reply_tokens:,}",
+        )

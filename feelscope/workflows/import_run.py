@@ -1,0 +1,56 @@
+"""`feelscope import`."""
+
+from pathlib import Path
+
+from feelscope.errors import UserError
+from feelscope.experiment.projecting.source import fingerprints
+from feelscope.experiment.run import Run
+from feelscope.experiment.transcripts import read_conversations
+from feelscope.files import atomic_path, json_line, locked_folder
+from feelscope.settings import require_same
+
+
+def import_run(
+    file: str | Path, out: str | Path, *, protocol: str | None = None, overwrite: bool = False
+) -> Path:
+    """Make a run of other people's transcripts. Their scores become the judge `imported`.
+
+    Importing a file again after it has grown adds the new conversations.
+    """
+    run = Run(out)
+    settings = {"backend": "imported", "protocol": protocol or "imported"}
+    with locked_folder(run.folder):
+        stored = _stored_replies(run, settings, overwrite)
+        with atomic_path(run.conversations_path) as temporary:
+            models, replies = _copy(Path(file), temporary)
+            if stored - replies and not overwrite:
+                raise UserError(
+                    f"{out} holds {len(stored - replies)} replies that are changed or gone in "
+                    f"{file}. Choose another --out, or pass --overwrite to replace them."
+                )
+            if stored - replies:
+                run.clear()
+            run.write_settings(settings | {"model": models.pop() if len(models) == 1 else None})
+    return run.folder
+
+
+def _stored_replies(run: Run, settings: dict[str, str], overwrite: bool) -> set[int]:
+    if not run.settings_path.exists():
+        if run.conversations_path.exists():
+            raise UserError(f"{run.folder} has a conversations.jsonl but is not a run.")
+        return set()
+    if not overwrite:
+        require_same(run.settings, settings, run.folder)
+    return {mark for conversation in run.conversations() for mark in fingerprints(conversation)}
+
+
+def _copy(source: Path, target: Path) -> tuple[set[str | None], set[int]]:
+    models, replies = set(), set()
+    with target.open("wb") as lines:
+        for conversation in read_conversations(source):
+            lines.write(json_line(conversation.to_record()))
+            models.add(conversation.model)
+            replies.update(fingerprints(conversation))
+    if not models:
+        raise UserError(f"{source} holds no conversations.")
+    return models, replies

@@ -1,0 +1,33 @@
+"""`feelscope.open`."""
+
+from pathlib import Path
+
+import xarray
+
+from feelscope.engine.store.hdf5 import COLUMNS, open_projections
+from feelscope.errors import UserError
+from feelscope.experiment.run import Run
+
+
+def open(path: str | Path) -> xarray.Dataset:
+    """A projections file as a labelled Dataset. Values are read only when they are used.
+
+    `path` may also be a run or a projections folder that holds exactly one such file.
+    """
+    file = find_projections(Path(path))
+    with open_projections(file):  # for its messages
+        pass
+    dataset = xarray.open_dataset(
+        file, engine="h5netcdf", cache=False, driver_kwds={"locking": False}
+    )
+    return dataset.set_coords(list(COLUMNS))
+
+
+def find_projections(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    files = sorted(path.glob("*.h5")) or Run(path).projections()
+    if len(files) != 1:
+        found = f"several. Choose one of: {', '.join(map(str, files))}" if files else "none."
+        raise UserError(f"Expected one projections file in {path}, but found {found}")
+    return files[0]
