@@ -1,11 +1,12 @@
 """The gated activation of an MLP: the torch reference."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-_IN_PLACE = {
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
     "silu": torch.ops.aten.silu_,
 }

@@ -1,14 +1,11 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from feelscope.kernels import attention, attention_triton
 from feelscope.kernels.registry import load_kernels
 from feelscope.kernels.tiles import Tile
-from support.kernel_checks import Forest, assert_rows_close, both_paths, run_lists, sampler
+from support.kernel_checks import Forest, assert_rows_close, both_paths, random_forests, sampler
 
-WINDOWS = st.sampled_from([None, 1, 8, 33, 100])
 TWO_TREES = Forest([(0, 300), (280, 70), (281, 1), (12, 3), (0, 45)])
 
 
@@ -56,25 +53,17 @@ def test_scores_too_large_to_exponentiate(kernels, device, dtype):
 
 @both_paths
 def test_random_forests(kernels, device, dtype):
-    @settings(max_examples=25)
-    @given(run_lists(300), WINDOWS)
-    def run(runs, window):
-        check(kernels, device, dtype, Forest(runs), window, sharpness=2)
-
-    run()
+    for forest, window in random_forests(24, longest=300):
+        window = window and (8 if window < 9 else 100)  # a GPU compiles once for each window
+        check(kernels, device, dtype, forest, window, sharpness=2)
 
 
 @pytest.mark.parametrize("tile", [Tile(32, 16, 16), Tile(64, 32, 32)], ids=str)
 def test_random_forests_with_small_tiles(device, dtype, monkeypatch, tile):
     """As on a GPU: more queries than keys in a tile, and a head shared between programs."""
     monkeypatch.setattr(attention_triton, "attention_tile", lambda dim, dtype: tile)
-
-    @settings(max_examples=12)
-    @given(run_lists(60), WINDOWS)
-    def run(runs, window):
-        check(load_kernels("triton"), device, dtype, Forest(runs), window, heads=1, dim=24)
-
-    run()
+    for forest, window in random_forests(12, longest=60):
+        check(load_kernels("triton"), device, dtype, forest, window and 33, heads=1, dim=24)
 
 
 @pytest.mark.parametrize("window", [None, 64])

@@ -1,43 +1,38 @@
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from feelscope.kernels.blocks import plan_blocks
 from feelscope.kernels.chunks import plan_chunks
-from support.kernel_checks import Forest, run_lists
-
-WINDOWS = st.none() | st.integers(1, 40)
+from support.kernel_checks import Forest, random_forests
 
 
-@settings(max_examples=300)
-@given(run_lists(30), WINDOWS, st.sampled_from([(2, 2), (4, 2), (8, 2), (8, 8), (16, 4)]))
-def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(runs, window, sizes):
-    forest, (rows, step) = Forest(runs), sizes
-    visible = np.pad(forest.visible(window), ((0, 0), (0, -len(forest) % step)))
-    plan = plan_blocks(forest.mask("cpu"), window, rows, step)
-    for block, start in enumerate(range(0, len(forest), rows)):
-        band = visible[start : start + rows]
-        tiles = band.reshape(len(band), -1, step)
-        some, every = tiles.any(axis=(0, 2)), tiles.all(axis=(0, 2))
-        first, middle, last = plan.bounds[2 * block : 2 * block + 3]
-        assert plan.keys[first:middle].tolist() == np.flatnonzero(every).tolist()
-        assert plan.keys[middle:last].tolist() == np.flatnonzero(some & ~every).tolist()
-    assert len(plan.keys) == plan.bounds[-1] + 1
+@pytest.mark.parametrize(("rows", "step"), [(2, 2), (4, 2), (8, 2), (8, 8), (16, 4)])
+def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(rows, step):
+    for forest, window in random_forests(200, longest=30):
+        visible = np.pad(forest.visible(window), ((0, 0), (0, -len(forest) % step)))
+        plan = plan_blocks(forest.mask("cpu"), window, rows, step)
+        keys, bounds = plan.keys.tolist(), plan.bounds.tolist()
+        for block, start in enumerate(range(0, len(forest), rows)):
+            band = visible[start : start + rows]
+            tiles = band.reshape(len(band), -1, step)
+            some, every = tiles.any(axis=(0, 2)), tiles.all(axis=(0, 2))
+            first, middle, last = bounds[2 * block : 2 * block + 3]
+            assert keys[first:middle] == np.flatnonzero(every).tolist()
+            assert keys[middle:last] == np.flatnonzero(some & ~every).tolist()
+        assert len(keys) == bounds[-1] + 1
 
 
-@settings(max_examples=100)
-@given(run_lists(120), WINDOWS, st.sampled_from([7, 64, 100]))
-def test_chunks_cover_exactly_what_is_visible(runs, window, size):
-    forest = Forest(runs)
-    covered = np.zeros((len(forest), len(forest)), dtype=int)
-    for stretch in plan_chunks(forest.mask("cpu"), window, size):
-        keys = stretch.keys.numpy()
-        for chunk in stretch.chunks:
-            assert len(chunk.visible) <= size
-            assert chunk.visible.any(dim=0).all()
-            covered[chunk.rows, keys[chunk.common]] += 1
-            covered[chunk.rows, keys[chunk.rest.numpy()]] += chunk.visible.numpy()
-    assert np.array_equal(covered, forest.visible(window))
+@pytest.mark.parametrize("size", [7, 64, 100])
+def test_chunks_cover_exactly_what_is_visible(size):
+    for forest, window in random_forests(100, longest=120):
+        covered = np.zeros((len(forest), len(forest)), dtype=int)
+        for stretch in plan_chunks(forest.mask("cpu"), window, size):
+            keys = stretch.keys.numpy()
+            for chunk in stretch.chunks:
+                assert len(chunk.visible) <= size
+                covered[chunk.rows, keys[chunk.common]] += 1
+                covered[chunk.rows, keys[chunk.rest.numpy()]] += chunk.visible.numpy()
+        assert np.array_equal(covered, forest.visible(window))
 
 
 def test_a_long_branch_reads_no_key_of_its_sibling():

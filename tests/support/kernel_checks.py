@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import strategies as st
 
 from feelscope.kernels.mask import ForestMask
 from feelscope.kernels.registry import load_kernels
@@ -79,8 +78,16 @@ class Forest:
         return torch.einsum("hij,jhd->ihd", weights, v).flatten(1)
 
 
-def run_lists(longest):
-    """Runs for a Forest: new roots, forks anywhere, single tokens and long stretches."""
-    depths = st.integers(0, 3) | st.integers(0, 2 * longest)
-    lengths = st.integers(1, 4) | st.integers(1, longest) | st.integers(longest // 2, longest)
-    return st.lists(st.tuples(depths, lengths), min_size=1, max_size=8)
+def random_forests(count, longest):
+    """(forest, window) pairs: new roots, forks anywhere, single tokens and long runs.
+
+    Seeded numpy rather than hypothesis, which a bare GPU node does not have.
+    """
+    random = np.random.default_rng(longest)
+
+    def up_to(*limits):
+        return int(random.integers(random.choice(limits)))
+
+    for number in range(count):
+        runs = [(up_to(2, longest, 3 * longest), 1 + up_to(3, longest, longest)) for _ in range(8)]
+        yield Forest(runs[: 1 + up_to(8)]), 1 + up_to(9, longest) if number % 3 else None
