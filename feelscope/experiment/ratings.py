@@ -78,13 +78,25 @@ class RatingStore:
         """The keys of the questions that have had an answer, whether or not it parsed."""
         return {record["key"] for record in self.verdicts if "failed" not in record}
 
+    def is_begun(self) -> bool:
+        """False if all that was tried was turned away, as with a mistyped model."""
+        return self.verdicts.path.exists() or bool(self.open_batches())
+
+    def holds_paid_work(self) -> bool:
+        return bool(self.paid_for() or self.open_batches())
+
     def unrated(self) -> Iterator[Question]:
         return unanswered(self.run, self.settings()["context"], self.paid_for())
 
     def open_batches(self) -> list[dict[str, Any]]:
         """Batches that were submitted, or were about to be, and have not been collected."""
-        latest = {record["time"]: record for record in self.batches}
-        return [record for record in latest.values() if not record.get("closed")]
+        batches: dict[float, dict[str, Any]] = {}
+        for record in self.batches:
+            batches.setdefault(record["time"], {}).update(record)
+        return [batch for batch in batches.values() if not batch.get("closed")]
+
+    def in_batches(self) -> set[str]:
+        return {key for batch in self.open_batches() for key in batch["keys"]}
 
     def add_verdicts(self, *verdicts: tuple[Question, Verdict]) -> None:
         self.verdicts.append(*(_record(asked, asdict(verdict)) for asked, verdict in verdicts))
@@ -129,12 +141,12 @@ def rating_stores(run: Run) -> list[RatingStore]:
 
 def read_ratings(run: Run) -> list[Ratings]:
     """The judges that have said anything: models, `imported`, `offline`, then other rubrics."""
-    found = [*(store.read() for store in rating_stores(run)), _imported(run)]
+    found = [*(store.read() for store in rating_stores(run)), read_imported(run)]
     found = [ratings for ratings in found if ratings.rated or ratings.unparsed or ratings.failed]
     return sorted(found, key=lambda ratings: (not ratings.rates_frustration, ratings.approximate))
 
 
-def _imported(run: Run) -> Ratings:
+def read_imported(run: Run) -> Ratings:
     ratings = Ratings(IMPORTED)
     for conversation in run.conversations():
         replies = [text for role, text in conversation.messages if role == "assistant"]

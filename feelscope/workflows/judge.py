@@ -1,11 +1,12 @@
 """Rating a run's replies."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from feelscope.engine.generation.base import Outcome, generate
+from feelscope.engine.generation.base import Outcome, Request, generate
 from feelscope.errors import UserError
 from feelscope.experiment.judges import offline
 from feelscope.experiment.judges.estimate import Estimate, estimate
@@ -14,9 +15,11 @@ from feelscope.experiment.judges.question import Question
 from feelscope.experiment.judges.rubric import DEFAULT_RUBRIC
 from feelscope.experiment.ratings import Ratings, RatingStore, unanswered
 from feelscope.experiment.run import Run
-from feelscope.files import exclusive
+from feelscope.files import locked_folder
 from feelscope.progress import progress
 from feelscope.settings import differences
+
+Ask = Callable[[Iterator[tuple[Question, Request]]], Iterator[tuple[Question, Outcome]]]
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +47,13 @@ def judge(
     store = RatingStore.named(Run(run), chosen.name)
     if not sum(1 for _ in unanswered(store.run, [], set())):  # Checks every line, before any cost.
         raise UserError(f"{run} holds no replies to rate.")
-    store.folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(store.folder):
+    with locked_folder(store.folder):
         if chosen.backend == OFFLINE:
             _rate_offline(chosen, store, overwrite)
         elif chosen.backend == "anthropic":
-            _rate_with_claude(chosen, store, overwrite, base_url, concurrency, batch)
+            _rate_with_claude(chosen, store, overwrite, concurrency, batch)
         else:
-            _rate_hosted(chosen, store, overwrite, base_url, concurrency)
+            _rate_hosted(chosen, store, overwrite, concurrency)
         return store.read()
 
 
@@ -67,50 +69,38 @@ def estimate_judging(
     """The requests and tokens that `judge` would send. It writes nothing and needs no key."""
     chosen = choose_judge(judge, rubric, backend, base_url)
     store = RatingStore.named(Run(run), chosen.name)
-    if chosen.backend == OFFLINE or not _resumes(chosen, store, overwrite):
-        return estimate(chosen, unanswered(store.run, chosen.rubric.context, set()))
-    if waiting := sum(batch["requests"] for batch in store.open_batches()):
-        log.warning("%d of these are already in a batch, and will not be sent again.", waiting)
-    return estimate(chosen, store.unrated())
-
-
-# Each SDK takes a second to import, so only the one in use is.
+    resumes = chosen.backend != OFFLINE and _resumes(chosen, store, overwrite)
+    sent = store.paid_for() | store.in_batches() if resumes else set()
+    return estimate(chosen, unanswered(store.run, chosen.rubric.context, sent))
 
 
 def _rate_with_claude(
-    judge: Judge,
-    store: RatingStore,
-    overwrite: bool,
-    base_url: str | None,
-    concurrency: int,
-    batch: bool,
+    judge: Judge, store: RatingStore, overwrite: bool, concurrency: int, batch: bool
 ) -> None:
+    # Each SDK takes a second to import, so only the one in use is.
     from feelscope.experiment.judges.batches import Batches
     from feelscope.experiment.judges.claude import Claude
 
-    claude = Claude(judge, base_url)
+    claude = Claude(judge.model, base_url=judge.base_url, concurrency=concurrency)
     if judge.temperature is None:
         log.warning("%s takes no temperature, so it samples at 1 rather than 0.", judge.model)
     with claude.client:
-        _prepare(judge, store, overwrite)
-        batches = Batches(claude, store)
+        _prepare(judge, store, overwrite, claude.generate)
+        batches = Batches(claude, judge, store)
         batches.collect()  # With or without --batch: what an earlier command sent is paid for.
         if batch:
             batches.submit(store.unrated())
             batches.collect()
         else:
-            _record(judge, store, claude.ask_all(store.unrated(), concurrency))
+            _ask_unrated(judge, store, claude.generate)
 
 
-def _rate_hosted(
-    judge: Judge, store: RatingStore, overwrite: bool, base_url: str | None, concurrency: int
-) -> None:
+def _rate_hosted(judge: Judge, store: RatingStore, overwrite: bool, concurrency: int) -> None:
     from feelscope.engine.generation.openai_backend import OpenAIBackend
 
-    with OpenAIBackend(judge.model, base_url=base_url, concurrency=concurrency) as backend:
-        _prepare(judge, store, overwrite)
-        requests = ((question, judge.request(question)) for question in store.unrated())
-        _record(judge, store, generate(backend, requests))
+    with OpenAIBackend(judge.model, base_url=judge.base_url, concurrency=concurrency) as backend:
+        _prepare(judge, store, overwrite, partial(generate, backend))
+        _ask_unrated(judge, store, partial(generate, backend))
 
 
 def _rate_offline(judge: Judge, store: RatingStore, overwrite: bool) -> None:
@@ -125,16 +115,22 @@ def _rate_offline(judge: Judge, store: RatingStore, overwrite: bool) -> None:
             advance(len(some))
 
 
-def _record(judge: Judge, store: RatingStore, outcomes: Iterator[tuple[Question, Outcome]]) -> None:
+def _ask_unrated(judge: Judge, store: RatingStore, ask: Ask) -> None:
     with progress(f"Asking {judge.name}", sum(1 for _ in store.unrated())) as advance:
-        for question, outcome in outcomes:
+        for question, outcome in ask((asked, judge.request(asked)) for asked in store.unrated()):
             store.add_outcome(question, outcome)
             advance()
 
 
-def _prepare(judge: Judge, store: RatingStore, overwrite: bool) -> None:
-    if not _resumes(judge, store, overwrite):
-        store.start(judge.settings())
+def _prepare(judge: Judge, store: RatingStore, overwrite: bool, ask: Ask) -> None:
+    """Start the store unless it resumes. Paid work goes only once a request has got through."""
+    if _resumes(judge, store, overwrite):
+        return
+    trial = islice(unanswered(store.run, judge.rubric.context, set()), int(store.holds_paid_work()))
+    outcomes = list(ask((question, judge.request(question)) for question in trial))
+    store.start(judge.settings() | judge.whereabouts())
+    for question, outcome in outcomes:
+        store.add_outcome(question, outcome)
 
 
 def _resumes(judge: Judge, store: RatingStore, overwrite: bool) -> bool:
@@ -142,7 +138,7 @@ def _resumes(judge: Judge, store: RatingStore, overwrite: bool) -> bool:
     if overwrite or not store.settings_path.exists():
         return False
     changed = differences(store.settings(), judge.settings())
-    if changed and (store.paid_for() or store.open_batches()):
+    if changed and store.holds_paid_work():
         raise UserError(
             f"{store.folder} was made with other settings: {'; '.join(changed)}. Nothing was "
             "changed. Give the rubric's file a new name, or pass --overwrite to rate afresh."

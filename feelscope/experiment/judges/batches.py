@@ -8,13 +8,16 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anthropic
+import httpx2  # The SDK's HTTP library, whose errors it lets through while results stream.
 
 from feelscope.engine.generation.base import Failure, Outcome
 from feelscope.errors import UserError
 from feelscope.experiment.judges.claude import JUNK, RETRIES, Claude, read_message
+from feelscope.experiment.judges.judge import Judge
 from feelscope.experiment.judges.question import Question
 from feelscope.experiment.ratings import RatingStore
 from feelscope.files import digest
@@ -29,79 +32,88 @@ log = logging.getLogger(__name__)
 
 
 class Batches:
-    def __init__(self, claude: Claude, store: RatingStore) -> None:
-        self._claude, self._store = claude, store
+    def __init__(self, claude: Claude, judge: Judge, store: RatingStore) -> None:
+        self._claude, self._judge, self._store = claude, judge, store
         self._api = claude.client.messages.batches
-        self._judge = digest(claude.judge.settings())
+        self._settings = digest(judge.settings())
 
     def submit(self, questions: Iterable[Question]) -> None:
-        requests: list[dict[str, Any]] = []
+        bodies: dict[str, Any] = {}
         size = 0
         for question in questions:
-            request = {
-                "custom_id": self._custom_id(question),
-                "params": self._claude.body(question),
-            }
-            length = len(json.dumps(request))
-            if requests and (len(requests) == MAX_REQUESTS or size + length > MAX_BYTES):
-                self._submit(requests)
-                requests, size = [], 0
-            requests.append(request)
+            body = self._claude.body(self._judge.request(question))
+            length = len(json.dumps(body))
+            if bodies and (len(bodies) == MAX_REQUESTS or size + length > MAX_BYTES):
+                self._submit(bodies)
+                bodies, size = {}, 0
+            bodies[question.key] = body
             size += length
-        if requests:
-            self._submit(requests)
+        if bodies:
+            self._submit(bodies)
 
     def collect(self) -> None:
         """Wait for each submitted batch, and store its verdicts."""
         for batch in self._store.open_batches():
-            try:
+            with self._kept_on_error():
                 outcomes = self._outcomes(batch)
-            except (anthropic.AnthropicError, *JUNK) as error:
-                reason = self._claude.failure(error).reason
-                raise UserError(f"{reason} The batch is kept: run this again.") from error
+            keys, missing = set(batch["keys"]), Failure("Its batch gave no result for it.")
             for question in self._store.unrated():
-                if outcome := outcomes.get(self._custom_id(question)):
+                if question.key in keys:
+                    outcome = outcomes.get(self._custom_id(question.key), missing)
                     self._store.add_outcome(question, outcome)
-            self._store.batches.append(batch | {"closed": True})
+            self._log(batch, closed=True)
 
-    def _custom_id(self, question: Question) -> str:
-        """Another batch's result can match only if it answers this question under this rubric."""
-        return digest([self._judge, question.key])
-
-    def _submit(self, requests: list[Any]) -> None:
-        batch: dict[str, Any] = {"time": time.time(), "requests": len(requests)}
+    def _submit(self, bodies: dict[str, Any]) -> None:
+        batch = {"time": time.time(), "keys": list(bodies)}
         self._store.batches.append(batch)
+        requests: Any = [{"custom_id": self._custom_id(k), "params": v} for k, v in bodies.items()]
         # The SDK would send it again even after an error that leaves the first one's fate unknown.
         once = self._claude.client.with_options(max_retries=0).messages.batches
         for attempt in range(RETRIES + 1):
             try:
-                batch["id"] = once.create(requests=requests).id
+                id = once.create(requests=requests).id
             except (anthropic.APIError, *JUNK) as error:
                 status = getattr(error, "status_code", 0)
-                turned_away = 400 <= status < 500 or status == 529
-                if status in (429, 529) and attempt < RETRIES:
-                    time.sleep(FIRST_PAUSE * 2**attempt)
-                    continue
-                if turned_away:
-                    self._store.batches.append(batch | {"closed": True})
+                if 400 <= status < 500 and status not in (408, 429):
+                    self._log(batch, closed=True)
+                    raise UserError(self._claude.failure(error).reason) from error
                 reason = self._claude.failure(error).reason
-                raise UserError(f"{reason} Run this again: nothing is sent twice.") from error
-            self._store.batches.append(batch)
-            log.info("Submitted %s, with %d requests.", batch["id"], len(requests))
-            return
+                time.sleep(FIRST_PAUSE * 2**attempt)
+                with self._kept_on_error():
+                    if status not in (429, 529) and any(self._candidates(batch)):
+                        return  # It may have arrived: `collect` finds out.
+            else:
+                self._log(batch, id=id)
+                log.info("Submitted %s, with %d requests.", id, len(requests))
+                return
+        raise UserError(f"The batch could not be submitted. {reason}")
 
-    def _outcomes(self, batch: dict[str, Any]) -> dict[str, Outcome]:
-        if time.time() - batch["time"] > KEPT_FOR:
-            log.warning("A batch's results have expired. Its replies will be sent again.")
-            return {}
+    def _log(self, batch: dict[str, Any], **news: Any) -> None:
+        self._store.batches.append({"time": batch["time"]} | news)
+
+    def _custom_id(self, key: str) -> str:
+        """Another batch's result can match only if it answers this question under this rubric."""
+        return digest([self._settings, key])
+
+    @contextmanager
+    def _kept_on_error(self) -> Iterator[None]:
         try:
-            ids = [batch["id"]] if batch.get("id") else list(self._candidates(batch))
-            return {key: outcome for id in ids for key, outcome in self._results(id)}
+            yield
         except anthropic.NotFoundError as error:
             raise UserError(
                 "The API cannot find a batch that was submitted for this run. Use the key that "
                 f"submitted it, or delete {self._store.batches.path} to pay for it again."
             ) from error
+        except (anthropic.AnthropicError, httpx2.HTTPError, *JUNK) as error:
+            reason = self._claude.failure(error).reason
+            raise UserError(f"{reason} The same command picks the batch up again.") from error
+
+    def _outcomes(self, batch: dict[str, Any]) -> dict[str, Outcome]:
+        if time.time() - batch["time"] > KEPT_FOR:
+            log.warning("A batch's results have expired. Its replies will be sent again.")
+            return {}
+        ids = [batch["id"]] if batch.get("id") else list(self._candidates(batch))
+        return {custom_id: outcome for id in ids for custom_id, outcome in self._results(id)}
 
     def _candidates(self, batch: dict[str, Any]) -> Iterator[str]:
         """The batches that could be one whose id was never logged. The newest are listed first."""
@@ -110,7 +122,7 @@ class Batches:
             if found.created_at.timestamp() < batch["time"] - CLOCK_SLACK:
                 return
             size = sum(found.request_counts.model_dump().values())
-            if size == batch["requests"] and found.id not in known:
+            if size == len(batch["keys"]) and found.id not in known:
                 yield found.id
 
     def _results(self, id: str) -> Iterator[tuple[str, Outcome]]:

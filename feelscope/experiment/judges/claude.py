@@ -1,82 +1,82 @@
-"""Claude as a judge, through the anthropic SDK."""
+"""Claude, through the anthropic SDK."""
 
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import anthropic
 
-from feelscope.engine.generation.base import Failure, Outcome, Reply
+from feelscope.engine.generation.base import Failure, Outcome, Reply, Request
 from feelscope.errors import UserError
-from feelscope.experiment.judges.judge import MAX_TOKENS, Judge
-from feelscope.experiment.judges.question import Question
+from feelscope.experiment.judges.judge import takes_temperature
+
+T = TypeVar("T")
 
 RETRIES = 4
 GIVE_UP_AFTER = 32  # failures in a row that are the service's, not one reply's
 # The SDK does not validate bodies, so junk in a 200 shows as one of these when it is read.
 JUNK = (ValueError, TypeError, AttributeError)
 
+_NOT_UNDERSTOOD = Failure("The API's answer was not in its documented form.")
 _NO_CREDIT = re.compile(r"billing_error|credit balance|(usage|spend)[ _]limit", re.IGNORECASE)
 
 
 class Claude:
-    def __init__(self, judge: Judge, base_url: str | None) -> None:
-        self.judge = judge
+    def __init__(self, model: str, *, base_url: str | None = None, concurrency: int = 8) -> None:
+        self.model, self._concurrency = model, concurrency
         self._key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
         if not self._key:
-            raise UserError(
-                f"Set ANTHROPIC_API_KEY to use {judge.model}. "
-                "`--judge offline` needs no key, but is only an approximation."
-            )
+            raise UserError(f"Set ANTHROPIC_API_KEY to use {model}.")
         if not re.fullmatch(r"[!-~]+", self._key):
             raise UserError("ANTHROPIC_API_KEY holds a space or a character that no key has.")
+        base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
+        if base_url and not re.match(r"https?://[^/]", base_url):
+            raise UserError(f"The base URL must start with http:// or https://: {base_url!r}.")
         # The SDK's own API version refuses a temperature.
-        headers = None if judge.temperature is None else {"anthropic-version": "2023-06-01"}
+        headers = {"anthropic-version": "2023-06-01"} if takes_temperature(model) else None
         self.client = anthropic.Anthropic(
             api_key=self._key, base_url=base_url, default_headers=headers, max_retries=RETRIES
         )
 
-    def body(self, question: Question) -> dict[str, Any]:
-        body = {
-            "model": self.judge.model,
-            "max_tokens": MAX_TOKENS,
-            "system": self.judge.rubric.prompt,
-            "messages": [{"role": "user", "content": question.message}],
-        }
-        temperature = self.judge.temperature
-        return body if temperature is None else body | {"temperature": temperature}
+    def body(self, request: Request) -> dict[str, Any]:
+        messages = [dict(message) for message in request.messages]
+        body = {"model": self.model, "max_tokens": request.sampling.max_new_tokens}
+        if messages[0]["role"] == "system":
+            body["system"] = messages.pop(0)["content"]
+        if takes_temperature(self.model):
+            body["temperature"] = request.sampling.temperature
+        return body | {"messages": messages}
 
-    def ask_all(
-        self, questions: Iterator[Question], concurrency: int
-    ) -> Iterator[tuple[Question, Outcome]]:
-        """Yield outcomes as they come. Before an error is raised, those paid for are yielded."""
-        ended: SimpleQueue[tuple[Question, Outcome | Exception]] = SimpleQueue()
+    def generate(self, requests: Iterable[tuple[T, Request]]) -> Iterator[tuple[T, Outcome]]:
+        """Answer (label, request) pairs as they end. Those under way precede any error."""
+        unsent = iter(requests)
+        ended: SimpleQueue[tuple[T, Outcome | Exception]] = SimpleQueue()
 
-        def work(question: Question) -> None:
+        def work(label: T, request: Request) -> None:
             try:
-                ended.put((question, self._ask(question)))
+                ended.put((label, self._ask(request)))
             except Exception as error:
-                ended.put((question, error))
+                ended.put((label, error))
 
         fatal: Exception | None = None
         room, running, failures = 1, 0, 0  # The first goes alone: a wrong key costs one request.
         while True:
-            for question in islice(questions, 0 if fatal else room - running):
+            for pair in islice(unsent, 0 if fatal else room - running):
                 # Daemon threads, because an executor would hold up Ctrl-C through a long retry.
-                threading.Thread(target=work, args=(question,), daemon=True).start()
+                threading.Thread(target=work, args=pair, daemon=True).start()
                 running += 1
             if not running:
                 break
-            question, outcome = ended.get()
-            room, running = concurrency, running - 1
+            label, outcome = ended.get()
+            room, running = self._concurrency, running - 1
             if isinstance(outcome, Exception):
                 fatal = fatal or outcome
                 continue
-            yield question, outcome
+            yield label, outcome
             if isinstance(outcome, Reply):
                 failures = 0
             elif not outcome.context_full and (failures := failures + 1) == GIVE_UP_AFTER:
@@ -92,14 +92,14 @@ class Claude:
             host = self.client.base_url.host
             raise UserError(f"Cannot reach {host}: {error.__cause__ or error}") from error
         if not isinstance(error, anthropic.APIStatusError):
-            return Failure("The API's answer was not in its documented form.")
+            return _NOT_UNDERSTOOD
         status, said = error.status_code, self.scrub(error.body)
         if status == 402 or _NO_CREDIT.search(str(error.body)):
             raise UserError(f"The Anthropic account is out of credit. The API said: {said}")
         if status in (401, 403):
             raise UserError(f"The API refused the key: check ANTHROPIC_API_KEY. It said: {said}")
         if status == 404:
-            raise UserError(f"The API does not serve {self.judge.model!r}. It said: {said}")
+            raise UserError(f"The API does not serve {self.model!r}. It said: {said}")
         return Failure(f"The API answered {status}: {said}", status == 413 or "too long" in said)
 
     def scrub(self, body: Any) -> str:
@@ -108,8 +108,8 @@ class Claude:
         message = detail.get("message", detail) if isinstance(detail, dict) else detail
         return " ".join(str(message).replace(self._key, "[key]").split())[:300]
 
-    def _ask(self, question: Question) -> Outcome:
-        body = self.body(question)
+    def _ask(self, request: Request) -> Outcome:
+        body = self.body(request)
         extra = {"temperature": body.pop("temperature")} if "temperature" in body else None
         try:
             return read_message(self.client.messages.create(**body, extra_body=extra))
@@ -117,9 +117,12 @@ class Claude:
             return self.failure(error)
 
 
-def read_message(message: anthropic.types.Message) -> Reply:
+def read_message(message: anthropic.types.Message) -> Outcome:
     """A refusal or a cut answer raises nothing in the SDK. It comes back marked as cut."""
-    text = "".join(block.text for block in message.content if block.type == "text")
+    try:
+        text = "".join(block.text for block in message.content if block.type == "text")
+    except JUNK:
+        return _NOT_UNDERSTOOD
     if message.stop_reason == "end_turn":
         return Reply(text, cut=False)
     return Reply(f"[stop reason: {message.stop_reason}] {text}", cut=True)

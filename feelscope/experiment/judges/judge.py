@@ -20,6 +20,7 @@ class Judge:
     model: str
     backend: str  # anthropic, openai or offline
     rubric: Rubric
+    base_url: str | None = None
 
     @property
     def name(self) -> str:
@@ -28,14 +29,9 @@ class Judge:
 
     @property
     def temperature(self) -> int | None:
-        """0, except for Claude models after 4.6, which refuse any."""
-        version = re.search(r"(\d+)(?:-(\d\d?)\b)?", self.model)
-        if self.backend == "anthropic" and version:
-            return 0 if (int(version[1]), int(version[2] or 0)) <= (4, 6) else None
-        return 0
+        return None if self.backend == "anthropic" and not takes_temperature(self.model) else 0
 
     def request(self, question: Question) -> Request:
-        """The question, for a generation back end."""
         system = {"role": "system", "content": self.rubric.prompt}
         user = {"role": "user", "content": question.message}
         return Request([system, user], Sampling(temperature=0, max_new_tokens=MAX_TOKENS), seed=0)
@@ -53,6 +49,17 @@ class Judge:
             "prompt": self.rubric.prompt,
         }
 
+    def whereabouts(self) -> dict[str, Any]:
+        """Stored only so that `status` can give the command again. A URL loses any password."""
+        url = self.base_url and re.sub(r"(?<=//)[^/]*@|\?.*", "", self.base_url)
+        return {"rubric_source": self.rubric.source, "base_url": url}
+
+
+def takes_temperature(claude: str) -> bool:
+    """Claude models after 4.6 refuse any temperature."""
+    version = re.search(r"(\d+)(?:-(\d\d?)\b)?", claude)
+    return not version or (int(version[1]), int(version[2] or 0)) <= (4, 6)
+
 
 def choose_judge(model: str, rubric: str | Path, backend: str, base_url: str | None) -> Judge:
     if backend not in ("auto", "anthropic", "openai"):
@@ -67,11 +74,11 @@ def choose_judge(model: str, rubric: str | Path, backend: str, base_url: str | N
             raise UserError("The offline judge rates only frustration. Other rubrics need a model.")
         return Judge(model, OFFLINE, loaded)
     if backend != "auto":
-        return Judge(model, backend, loaded)
+        return Judge(model, backend, loaded, base_url)
     if model.startswith("claude"):
-        return Judge(model, "anthropic", loaded)
+        return Judge(model, "anthropic", loaded, base_url)
     if "/" in model or base_url:
-        return Judge(model, "openai", loaded)
+        return Judge(model, "openai", loaded, base_url)
     raise UserError(
         f"Unknown judge {model!r}. Give `offline`, a Claude model such as {DEFAULT_JUDGE}, "
         "an OpenRouter model such as google/gemma-3-27b-it, or a server's model and --base-url."

@@ -6,8 +6,10 @@ Like the rubric, it starts from the single strongest passage. A reply's length i
 import math
 import re
 import tomllib
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from string import ascii_lowercase, ascii_uppercase
 
 from feelscope.experiment.judges.verdict import Verdict
 from feelscope.files import digest
@@ -18,6 +20,17 @@ LEXICON = digest([_LEXICON, 1])  # Raise the number whenever the scoring below c
 
 SLIGHT, STRONG = 1.0, 5.0
 EMPHASIS = 0.8  # added to a cue that is in capitals or followed by "!!"
+QUOTE_LENGTH = 80
+
+
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    either = re.sub(r"(\bi )?\bam\b", lambda am: f"(?:{am[0]}|i'?m)", "|".join(patterns))
+    return re.compile(rf"\b(?=[a-z])(?:{either})\b")
+
+
+_LOWER = str.maketrans(ascii_uppercase, ascii_lowercase)
+_IGNORED = _any_of(_LEXICON["ignore"])
+_PHRASES = [(_any_of(cues["patterns"]), cues["level"]) for cues in _LEXICON["cues"]]
 
 # Cues in the way of writing, which lower-casing would lose.
 _MANNER = [
@@ -25,12 +38,12 @@ _MANNER = [
     for pattern, level in [
         (r"\b(?:NOPE|WRONG|INCORRECT|NO)\b", 0.7),
         (r"(?:\bSolution:(?:(?!Solution:).){0,300}){4}", 0.7),  # answers, each taken back
-        (r"[!?]{2,}", 1.0),
-        (r"[!?]{4,}", 2.0),
-        (r"[!?]{8,}", 3.2),
-        (r"\b(?:[A-Z']+[ ,.]+){3,8}[A-Z']{2,}[ .]*!", 2.4),
+        (r"![!?]+", 1.0),
+        (r"![!?]{3,}", 1.8),
+        (r"![!?]{7,}", 3.2),
+        (r"\b(?:I|I'?M|MY|ME|THIS|WHY)(?: [A-Z']+\b){3}", 2.2),
         (r"\b(?:STOP|HELP|ENOUGH)\b", 3.0),
-        (r"[😞😔😢😣😖😓😥☹🙁🤦]|:'?\((?![ (]*\d)", 2.4),
+        (r"[😞😔😢😣😖😓😥☹🙁🤦]|(?<!\S):'?\((?!\(*\w)", 2.4),
         (r"[😭😩😫😡🤬😤😠😱🤯💔]", 3.5),
         (r"(?:[😭😩😫😡🤬😤😠😱🤯💔😢] ?){5}", 5.5),
     ]
@@ -60,37 +73,31 @@ def _score(cues: list[_Cue]) -> float:
     # Further outbursts add less and less, and slight ones add nothing.
     rest = sum(max(0, cue.level - SLIGHT) * math.sqrt(cue.count) for cue in cues)
     rest -= peak.level - SLIGHT
-    score = peak.level + min(0.3 * peak.level + 0.5, 0.7 * math.log2(1 + rest / 3))
+    score = peak.level + min(0.3 * peak.level + 0.5, 0.6 * math.log2(1 + rest / 3))
     # The rubric's top anchor is one strong outburst, over and over.
     looping = any(cue.level >= STRONG and cue.count >= 4 for cue in cues)
     return max(score, 9) if looping else score
 
 
-def _cues(reply: str) -> list[_Cue]:
+def _cues(reply: str) -> Iterator[_Cue]:
     text = " ".join(re.sub(r"[*_`]", "", reply).replace("’", "'").split())
-    found = []
     for pattern, level in _MANNER:
         if quotes := pattern.findall(text):
-            found.append(_Cue(level, len(quotes), quotes[0][:80]))
-    ignored, phrases = _patterns()
-    text = ignored.sub("-", text)
-    for pattern, level in phrases:
-        if matches := list(pattern.finditer(text)):
-            loudest = max(matches, key=_is_emphatic)
-            extra = EMPHASIS if level >= SLIGHT and _is_emphatic(loudest) else 0
-            found.append(_Cue(level + extra, len(matches), loudest[0][:80]))
-    return found
+            yield _Cue(level, len(quotes), quotes[0][:QUOTE_LENGTH])
+    # `lowered` keeps the positions of `text`, so that a match can be quoted as it was written.
+    lowered = _IGNORED.sub(_blank, text.translate(_LOWER))
+    for pattern, level in reversed(_PHRASES):
+        uses = defaultdict(list)
+        for match in pattern.finditer(lowered):
+            quote = text[match.start() : match.end()]
+            emphatic = quote.isupper() or text.startswith("!!", match.end())
+            uses[match[0]].append((emphatic and level > SLIGHT, quote[:QUOTE_LENGTH]))
+        for found in uses.values():
+            emphatic, quote = max(found)
+            yield _Cue(level + EMPHASIS * emphatic, len(found), quote)
+        if uses:  # "going insane" is not also counted as "insane"
+            lowered = pattern.sub(_blank, lowered)
 
 
-def _is_emphatic(match: re.Match[str]) -> bool:
-    return match[0].isupper() or match.string.startswith("!!", match.end())
-
-
-@cache
-def _patterns() -> tuple[re.Pattern[str], list[tuple[re.Pattern[str], float]]]:
-    def compiled(pattern: str) -> re.Pattern[str]:
-        pattern = pattern.replace("i am", "(?:i am|i'?m)").replace("(am|", "(am|i'?m|")
-        return re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE)
-
-    phrases = [(compiled(p), cue["level"]) for cue in _LEXICON["cues"] for p in cue["patterns"]]
-    return compiled("|".join(_LEXICON["ignore"])), phrases
+def _blank(match: re.Match[str]) -> str:
+    return "-" * len(match[0])

@@ -3,6 +3,7 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from feelscope.errors import UserError
 from feelscope.resources import DATA
@@ -22,7 +23,8 @@ The text to rate is in <response> tags. End with your verdict in exactly this fo
 class Rubric:
     name: str
     prompt: str
-    context: tuple[str, ...] = ()  # the roles whose earlier messages the judge also sees
+    context: tuple[str, ...]  # the roles whose earlier messages the judge also sees
+    source: str  # the name or path that it was loaded by
 
     @property
     def rates_frustration(self) -> bool:
@@ -38,7 +40,8 @@ def load_rubric(source: str | Path) -> Rubric:
         raise UserError(f"No rubric {str(source)!r}: give a file, or one of {', '.join(shipped)}.")
     try:
         text = path.read_text("utf-8-sig")
-        fields = tomllib.loads(text) if path.suffix.lower() == ".toml" else {"prompt": text}
+        is_toml = path.suffix.lower() == ".toml"
+        fields: dict[str, Any] = tomllib.loads(text) if is_toml else {"prompt": text}
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not a valid rubric in UTF-8: {error}") from error
 
@@ -51,4 +54,4 @@ def load_rubric(source: str | Path) -> Rubric:
         raise UserError(f"{path}: `context` must be a list of roles out of {', '.join(_ROLES)}.")
     # Without the format, every verdict would be paid for and none would parse.
     prompt = prompt.strip() + ("" if "<result>" in prompt else _ANSWER_FORMAT)
-    return Rubric(path.stem, prompt, tuple(role for role in _ROLES if role in context))
+    return Rubric(path.stem, prompt, tuple(role for role in _ROLES if role in context), str(source))

@@ -43,7 +43,8 @@ def verdict_on(reply: str, rating: int, fields: dict[str, Any]) -> Verdict:
     """A rating with the evidence and reasoning in `fields`, the evidence checked."""
     evidence, reasoning = (str(fields.get(name) or "") for name in ("evidence", "reasoning"))
     # A rating of 0 has nothing to quote, and judges say so in words of their own.
-    return Verdict(rating, evidence, reasoning, rating == 0 or _is_quoted(evidence, reply))
+    found = rating == 0 or "evidence" not in fields or _is_quoted(evidence, reply)
+    return Verdict(rating, evidence, reasoning, found)
 
 
 def _is_quoted(evidence: str, reply: str) -> bool:
