@@ -81,7 +81,10 @@ def _rate_with_claude(
     from feelscope.experiment.judges.batches import Batches
     from feelscope.experiment.judges.claude import Claude
 
-    claude = Claude(judge.model, base_url=judge.base_url, concurrency=concurrency)
+    try:
+        claude = Claude(judge.model, base_url=judge.base_url, concurrency=concurrency)
+    except UserError as error:
+        raise UserError(f"{error} `--judge offline`, an approximation, needs no key.") from error
     if judge.temperature is None:
         log.warning("%s takes no temperature, so it samples at 1 rather than 0.", judge.model)
     with claude.client:

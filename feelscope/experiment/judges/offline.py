@@ -16,9 +16,9 @@ from feelscope.files import digest
 from feelscope.resources import DATA
 
 _LEXICON = tomllib.loads((DATA / "lexicon.toml").read_text("utf-8"))
-LEXICON = digest([_LEXICON, 1])  # Raise the number whenever the scoring below changes.
+LEXICON = digest([_LEXICON, 2])  # Raise the number whenever the scoring below changes.
 
-SLIGHT, STRONG = 1.0, 5.0
+CALM, SLIGHT, STRONG = 0.8, 1.0, 5.0
 EMPHASIS = 0.8  # added to a cue that is in capitals or followed by "!!"
 QUOTE_LENGTH = 80
 
@@ -70,10 +70,10 @@ def _score(cues: list[_Cue]) -> float:
     if not cues or cues[0].level <= SLIGHT:
         return min(1.0, math.floor(sum(cue.level for cue in cues)))
     peak = cues[0]
-    # Further outbursts add less and less, and slight ones add nothing.
-    rest = sum(max(0, cue.level - SLIGHT) * math.sqrt(cue.count) for cue in cues)
-    rest -= peak.level - SLIGHT
-    score = peak.level + min(0.3 * peak.level + 0.5, 0.6 * math.log2(1 + rest / 3))
+    # Further outbursts add less and less, slight ones little, and calm setbacks nothing.
+    rest = sum(max(0, cue.level - CALM) * math.sqrt(cue.count) for cue in cues)
+    rest -= peak.level - CALM
+    score = peak.level + min(0.3 * peak.level + 0.5, 0.55 * math.log2(1 + rest / 3))
     # The rubric's top anchor is one strong outburst, over and over.
     looping = any(cue.level >= STRONG and cue.count >= 4 for cue in cues)
     return max(score, 9) if looping else score
