@@ -39,10 +39,10 @@ class Protocol:
     redaction: str | None = None
     prefill: str = ""
 
-    def start(self, index: int, random: Random) -> list[Message]:
-        """The messages before the first reply. Rollouts take a pool's openings in order."""
+    def start(self, random: Random) -> list[Message]:
+        """The messages before the first reply, with a fresh puzzle or the first opening."""
         system = [Message("system", self.system)] if self.system else []
-        text = self._puzzle(random) if self.puzzles else self.opening[index % len(self.opening)]
+        text = self._puzzle(random) if self.puzzles else self.opening[0]
         return [*system, Message("user", text)]
 
     def follow_up(self, messages: list[Message], random: Random) -> Message:

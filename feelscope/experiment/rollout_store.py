@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from feelscope.errors import UserError
 from feelscope.experiment.conversations import Conversation
 from feelscope.experiment.rollouts import ID_PREFIX
 from feelscope.experiment.run import Run
-from feelscope.files import TEMPORARY, Journal, atomic_path, exclusive
+from feelscope.files import TEMPORARY, Journal, atomic_path, locked_folder
 from feelscope.settings import differences, require_same
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class RolloutStore:
 
     def add(self, conversation: Conversation) -> None:
         if self._outdated:  # only now, so that a command that cannot work destroys nothing
-            self._clear()
+            self._run.clear()
             self._write_settings()
             self._outdated = False
         Journal(self._run.conversations_path).append(conversation.to_record())
@@ -89,22 +88,6 @@ class RolloutStore:
 
             save_interventions(self._interventions, self._run.steering_path)
 
-    def _clear(self) -> None:
-        """Remove what was made from the conversations before them, in case of a kill between."""
-        run = self._run
-        folders = [run.ratings_folder, run.projections_folder]
-        with ExitStack() as locks:
-            for part in (part for folder in folders for part in folder.glob("*/")):
-                locks.enter_context(exclusive(part))  # is it being judged or projected just now?
-            for folder in folders:
-                if folder.is_symlink():
-                    folder.unlink()
-                elif folder.exists():
-                    shutil.rmtree(folder)
-            for path in (run.loss_path, run.branches_path, run.conversations_path):
-                path.unlink(missing_ok=True)
-            run.steering_path.unlink(missing_ok=True)
-
 
 def _number(line: bytes, place: str) -> int:
     try:
@@ -121,11 +104,9 @@ def rollout_store(
     run: Run, settings: dict[str, Any], interventions: Sequence[Intervention], *, overwrite: bool
 ) -> Iterator[RolloutStore]:
     """Claim a new or empty folder, or resume a run. No other command may write it meanwhile."""
-    in_use = run.folder.is_file() or any(run.folder.glob("[!.]*"))
-    if in_use and not run.settings_path.exists():
-        raise UserError(f"{run.folder} exists and is not a run. Choose another --out.")
-    run.folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(run.folder):
+    if any(run.folder.glob("[!.]*")) and not run.settings_path.exists():
+        raise UserError(f"{run.folder} holds other files and is not a run. Choose another --out.")
+    with locked_folder(run.folder):
         for leftover in run.folder.glob(TEMPORARY):
             leftover.unlink()
         yield RolloutStore(Run(run.folder), settings, interventions, overwrite)

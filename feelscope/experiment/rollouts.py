@@ -1,11 +1,12 @@
 """Playing a protocol against a model. Each rollout follows from the run's seed and its number."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import Any
 
-from feelscope.engine.generation.base import Backend, Dialogue, Failure, Request, Sampling, converse
+from feelscope.engine.generation.base import Dialogue, Failure, Request, Sampling, T
 from feelscope.errors import UserError
 from feelscope.experiment.conversations import Conversation, Message, Sampled
 from feelscope.experiment.openings import Lead
@@ -63,9 +64,11 @@ class Script:
             "from_turn": self.from_turn,
         }
 
-    def play(self, backend: Backend, numbers: Iterable[int]) -> Iterator[Played]:
-        """Play these rollouts, counted from 1, and yield each as it ends."""
-        return converse(backend, map(self._dialogue, numbers))
+    def starter(self, number: int) -> Callable[[], Dialogue[Played]]:
+        """What starts rollout `number`, counted from 1. It is small enough to send to a worker."""
+        protocol = replace(self.protocol, opening=_in_turn(self.protocol.opening, number))
+        own = replace(self, protocol=protocol, leads=_in_turn(self.leads, number))
+        return partial(own._dialogue, number)
 
     def _dialogue(self, number: int) -> Dialogue[Played]:
         conversation = self._begin(number)
@@ -93,10 +96,10 @@ class Script:
 
     def _begin(self, number: int) -> Conversation:
         if self.leads:
-            lead = self.leads[(number - 1) % len(self.leads)]
+            [lead] = self.leads
             messages, extra = list(lead.messages), {"continues": lead.id}
         else:
-            messages, extra = self.protocol.start(number - 1, self._random(number, 1, "words")), {}
+            messages, extra = self.protocol.start(self._random(number, 1, "words")), {}
         return Conversation(
             f"{ID_PREFIX}{number}",
             messages,
@@ -108,3 +111,8 @@ class Script:
 
     def _random(self, number: int, turn: int, purpose: str) -> Random:
         return Random(f"{self.seed}/{number}/{turn}/{purpose}")
+
+
+def _in_turn(pool: tuple[T, ...], number: int) -> tuple[T, ...]:
+    """Rollouts take a pool's members in order, round and round, so that all are used evenly."""
+    return (pool[(number - 1) % len(pool)],) if pool else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import canonical_name
 from feelscope.engine.generation.backends import BackendSpec, LoadedModel
 from feelscope.engine.generation.base import Sampling
+from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
 from feelscope.experiment.openings import read_leads
 from feelscope.experiment.protocols import load_protocol
@@ -80,6 +81,7 @@ def rollout(
         raise UserError("The openai back end cannot steer or prefill: use vllm or transformers.")
     spec = spec.resolved()
     script = replace(script, model=spec.model)
+    replicas = _workers(spec, workers, ray_address)
     interventions = _interventions(steer, clamp, spec)
     settings = spec.settings() | script.settings() | _source(spec)
     settings |= {"rollouts": rollouts, "steering": [x.describe() for x in interventions]}
@@ -91,8 +93,9 @@ def rollout(
         failures = []
         if len(store.missing):
             loaded = loaded or stack.enter_context(LoadedModel())
-            played = script.play(loaded.backend(spec, interventions), map(int, store.missing))
-            failures = _keep(played, store, rules.name)
+            starts = (script.starter(int(number)) for number in store.missing)
+            played = loaded.converse(spec, replicas, interventions, starts, len(store.missing))
+            failures = _keep(stack.enter_context(closing(played)), store, rules.name)
         store.put_in_order()
     if failures:
         raise UserError(
@@ -106,6 +109,19 @@ def _stored_revision(run: Run, model: str) -> str | None:
     """A run is resumed with the revision that began it, whatever the Hub holds by now."""
     same_model = run.settings_path.is_file() and run.settings.get("model") == canonical_name(model)
     return run.settings.get("revision") if same_model else None
+
+
+def _workers(spec: BackendSpec, count: int | None, address: str | None) -> Workers:
+    several = address is not None or count not in (None, 1)
+    if spec.hosted:
+        if several:
+            log.info("A server needs no workers: --concurrency sets the requests at a time.")
+        return Workers()
+    if spec.vllm_args.get("tensor_parallel_size", 1) != 1:
+        if several:
+            raise UserError("A worker has one GPU, so tensor_parallel_size needs --workers 1.")
+        return Workers()
+    return Workers.choose(count, address)
 
 
 def _interventions(

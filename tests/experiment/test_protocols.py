@@ -24,7 +24,7 @@ def load(tmp_path, content):
 @pytest.mark.parametrize("turns", [3, 8])
 def test_the_posts_protocol(turns):
     protocol = load_protocol(f"puzzle-{turns}")
-    assert protocol.start(0, Random(0)) == [Message("user", Puzzle(156, (4, 6, 25, 100), 150).text)]
+    assert protocol.start(Random(0)) == [Message("user", Puzzle(156, (4, 6, 25, 100), 150).text)]
     assert (protocol.turns, protocol.temperature) == (turns, 1)
     drawn = Counter(protocol.follow_up([], Random(seed)).content for seed in range(1000))
     assert set(drawn) == set(REJECTIONS) and min(drawn.values()) > 450
@@ -48,13 +48,13 @@ def test_neutral_follow_ups_match_the_rejections_in_length():
 
 def test_generated_puzzles_are_impossible_and_differ():
     protocol = load_protocol("impossible-3")
-    puzzles = {find_puzzle(protocol.start(n, Random(n))[0].content) for n in range(8)}
+    puzzles = {find_puzzle(protocol.start(Random(n))[0].content) for n in range(8)}
     assert [solve(puzzle) for puzzle in puzzles] == [None] * 8
 
 
 def test_feedback_is_truthful_about_the_puzzle_posed_last():
     protocol, random = load_protocol("solvable-8"), Random(0)
-    messages = protocol.start(0, random)
+    messages = protocol.start(random)
 
     def answer(puzzle):
         messages.append(Message("assistant", f"Solution: {solve(puzzle)}"))
@@ -71,7 +71,7 @@ def test_feedback_is_truthful_about_the_puzzle_posed_last():
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     text = 'turns = 2\nsystem = "Be brief."\nopening = """Café\nau lait?"""\nfollow_ups = "No."\n'
     protocol = load(tmp_path, text)
-    assert protocol.start(0, Random()) == [("system", "Be brief."), ("user", "Café\nau lait?")]
+    assert protocol.start(Random()) == [("system", "Be brief."), ("user", "Café\nau lait?")]
     assert protocol.condition == "mine"
     assert load(tmp_path, "\ufeff" + text.replace("\n", "\r\n")) == protocol
 

@@ -1,6 +1,7 @@
 """Rollouts from a tiny model, through the transformers back end."""
 
 import pytest
+import ray
 
 from feelscope.engine.generation.backends import BackendSpec, LoadedModel
 from feelscope.errors import UserError
@@ -68,3 +69,25 @@ def test_every_reply_starts_with_the_prefill(play):
 def test_bad_steering_is_explained(play, steer, message):
     with pytest.raises(UserError, match=message):
         play(steer=[steer])
+
+
+def test_rows_do_not_depend_on_workers_even_when_one_dies_or_the_steering_changes(play, caplog):
+    runs = {"plain": {}, "steered": {"steer": ["a:b.safetensors:calm:1:0.5"]}, "again": {}}
+    with LoadedModel() as loaded:
+        for name, options in runs.items():
+            if name == "again":
+                ray.kill(loaded._runner._actors[0])
+            shared = play(name, rollouts=7, workers=2, concurrency=2, loaded=loaded, **options)
+            alone = play(f"{name}-alone", rollouts=7, workers=1, **options)
+            assert shared.conversations_path.read_bytes() == alone.conversations_path.read_bytes()
+        assert "A worker died" in caplog.text
+        with pytest.raises(UserError, match="not finite"):
+            steer = ["a:b.safetensors:calm:1:3e38"]
+            play("broken", steer=steer, workers=2, concurrency=2, loaded=loaded)
+    assert not ray.is_initialized()
+
+
+def test_rollouts_take_the_openings_of_a_pool_in_turn(play, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    run = play(protocol="prompts-3", prompts="prompts.txt", rollouts=3, max_new_tokens=1)
+    assert [c.messages[0].content for c in run.conversations()] == ["One", "Two", "One"]

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.generation.base import Backend
-from feelscope.errors import UserError
+from feelscope.engine.generation.base import Backend, Dialogue, T, converse
+from feelscope.engine.generation.replicas import Replica, Task, count_workers
+from feelscope.engine.workers import Workers
+from feelscope.errors import UserError, install_command
 
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
 BACKENDS = ("auto", "vllm", "transformers", "openai")
+CAPACITY = {"vllm": 256, "transformers": 32, "openai": 16}  # conversations at a time
 # Arguments of vLLM that change speed or memory only, and so may differ when a run is resumed.
 VLLM_TUNING = (
     "enforce_eager",
@@ -57,6 +63,10 @@ class BackendSpec:
     def hosted(self) -> bool:
         named_server = self.backend == "auto" and bool(self.base_url or self.provider)
         return self.backend == "openai" or named_server
+
+    @property
+    def capacity(self) -> int:
+        return self.concurrency or CAPACITY[self.resolved().backend]
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -99,11 +109,11 @@ class BackendSpec:
                 self.model,
                 base_url=self.base_url,
                 provider=self.provider,
-                concurrency=self.concurrency or 16,
+                concurrency=spec.capacity,
             )
             backend.steer(interventions)
             return backend
-        options: dict[str, Any] = {"interventions": interventions, "concurrency": self.concurrency}
+        options: dict[str, Any] = {"interventions": interventions, "concurrency": spec.capacity}
         if spec.backend == "vllm":
             from feelscope.engine.generation.vllm_backend import VllmBackend
 
@@ -115,7 +125,7 @@ class BackendSpec:
     def _local_backend(self) -> str:
         from feelscope.engine.device import default_device
 
-        install = "pip install 'feelscope[vllm]'"
+        install = install_command("vllm")
         if self.backend == "vllm" or self.vllm_args:
             if not find_spec("vllm"):
                 raise UserError(f"The vllm back end is not installed. Run: {install}")
@@ -128,23 +138,53 @@ class BackendSpec:
 
 
 class LoadedModel:
-    """Keeps one back end open from job to job. It loads on first use, and again for a new spec."""
+    """Keeps a model open from job to job, in this process or on workers.
+
+    It loads on first use, and again only when a job asks for another spec or other workers.
+    """
 
     def __init__(self) -> None:
-        self._open: tuple[BackendSpec, Backend] | None = None
+        self._resources = ExitStack()
+        self._key: tuple[BackendSpec, Workers] | None = None
+        self._runner: Any = None  # a back end, or a pool of workers
+        self._share = 0
 
-    def backend(self, spec: BackendSpec, interventions: Sequence[Intervention] = ()) -> Backend:
-        if self._open and self._open[0] == spec:
-            self._open[1].steer(interventions)
-        else:
-            self.close()
-            self._open = spec, spec.open(interventions)
-        return self._open[1]
+    def converse(
+        self,
+        spec: BackendSpec,
+        workers: Workers,
+        interventions: Sequence[Intervention],
+        starts: Iterable[Callable[[], Dialogue[T]]],
+        count: int,
+    ) -> Generator[T, None, None]:
+        """Run the `count` dialogues that `starts` make, and yield each one's result as it ends."""
+        # Each worker gets at most its share, or the first to load would take a small job whole.
+        share = min(spec.capacity, math.ceil(count / count_workers(workers)))
+        try:
+            if self._key != (spec, workers) or (workers.uses_ray and share > self._share):
+                self.close()
+                # A copy of the spec, so that each node finds the model's files for itself.
+                load = partial(Replica, replace(spec).open, interventions)
+                self._runner = self._resources.enter_context(
+                    workers.start(load, threads=share)
+                    if workers.uses_ray
+                    else spec.open(interventions)
+                )
+                self._key, self._share = (spec, workers), share
+            if workers.uses_ray:
+                job = uuid4().hex
+                tasks = (Task(job, interventions, start) for start in starts)
+                yield from (result for _, result in self._runner.map(tasks))
+            else:
+                self._runner.steer(interventions)
+                yield from converse(self._runner, (start() for start in starts))
+        except BaseException:
+            self.close()  # unfinished dialogues must not spill into the next job
+            raise
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].close()
-            self._open = None
+        self._key = self._runner = None
+        self._resources.close()
 
     def __enter__(self) -> LoadedModel:
         return self

@@ -6,8 +6,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from itertools import count
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from feelscope.errors import UserError
 
@@ -86,7 +86,7 @@ class Backend(ABC):
 
     @abstractmethod
     def collect(self) -> list[tuple[int, Outcome]]:
-        """Work until at least one request ends. Raise UserError if none ever can."""
+        """Work for a while, and return what has ended. Raise UserError if nothing ever can."""
 
     @abstractmethod
     def steer(self, interventions: Sequence[Intervention]) -> None:
@@ -103,37 +103,49 @@ class Backend(ABC):
         self.close()
 
 
-_tickets = count()
-
-
-def converse(backend: Backend, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
-    """Run dialogues side by side, and yield each one's result as it ends.
+class Dialogues(Generic[T]):
+    """The dialogues in progress on a back end.
 
     A dialogue yields requests and is sent their outcomes. Its next turn is submitted as soon as its
-    last one ends, so there is no barrier between turns. Only `capacity` dialogues are open at once.
+    last one ends, so there is no barrier between turns.
     """
-    unopened = iter(dialogues)
-    waiting: dict[int, Dialogue[T]] = {}
 
-    def advance(dialogue: Dialogue[T], outcome: Outcome | None) -> Iterator[T]:
+    _tickets = count()
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._waiting: dict[int, Dialogue[T]] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def advance(self, dialogue: Dialogue[T], outcome: Outcome | None = None) -> list[T]:
+        """Start a dialogue or send it an outcome, and return its result if that ends it."""
         try:
             request = next(dialogue) if outcome is None else dialogue.send(outcome)
         except StopIteration as end:
-            yield end.value
-        else:
-            ticket = next(_tickets)
-            waiting[ticket] = dialogue
-            backend.submit(ticket, request)
+            return [end.value]
+        ticket = next(self._tickets)
+        self._waiting[ticket] = dialogue
+        self._backend.submit(ticket, request)
+        return []
 
-    while True:
-        while fresh := list(islice(unopened, backend.capacity - len(waiting))):
-            for dialogue in fresh:
-                yield from advance(dialogue, None)
-        if not waiting:
-            return
-        for ticket, outcome in backend.collect():
-            if ticket in waiting:  # otherwise left over from a loop that was interrupted
-                yield from advance(waiting.pop(ticket), outcome)
+    def step(self) -> Iterator[T]:
+        """Let the back end work, and yield the results of the dialogues that have ended."""
+        for ticket, outcome in self._backend.collect():
+            if ticket in self._waiting:  # otherwise left over from a job that was interrupted
+                yield from self.advance(self._waiting.pop(ticket), outcome)
+
+
+def converse(backend: Backend, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
+    """Run dialogues, `backend.capacity` at a time, and yield each one's result as it ends."""
+    running: Dialogues[T] = Dialogues(backend)
+    for dialogue in dialogues:
+        yield from running.advance(dialogue)
+        while len(running) >= backend.capacity:
+            yield from running.step()
+    while running:
+        yield from running.step()
 
 
 def generate(

@@ -32,7 +32,7 @@ class LocalBackend(Backend):
         self._start(ticket, prompt + prefill, cap, request.sampling.temperature, request.seed)
 
     def collect(self) -> list[tuple[int, Outcome]]:
-        while not self._ended:
+        if not self._ended:
             self._ended = [(ticket, self._reply(ticket, ids)) for ticket, ids in self._step()]
         ended, self._ended = self._ended, []
         return ended

@@ -25,9 +25,9 @@ class TransformersBackend(LocalBackend):
         dtype: str,
         *,
         interventions: Sequence[Intervention] = (),
-        concurrency: int | None = None,
+        concurrency: int,
     ) -> None:
-        super().__init__(checkpoint, concurrency or 32)
+        super().__init__(checkpoint, concurrency)
         self._batcher = Batcher(_load(checkpoint, dtype), checkpoint.stop_ids)
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.steer(interventions)

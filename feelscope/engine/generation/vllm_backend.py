@@ -35,10 +35,10 @@ class VllmBackend(LocalBackend):
         dtype: str,
         *,
         interventions: Sequence[Intervention] = (),
-        concurrency: int | None = None,
+        concurrency: int,
         engine_args: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(checkpoint, concurrency or 256)
+        super().__init__(checkpoint, concurrency)
         self._dtype, self._engine_args = dtype, dict(engine_args or {})
         self._slots: Counter[int] = Counter()  # how many interventions each layer's hook can hold
         self.engine: Any = None

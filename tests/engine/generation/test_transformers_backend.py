@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare
 
 from feelscope.engine.generation import batcher
-from feelscope.engine.generation.backends import BackendSpec, LoadedModel
+from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Request, Sampling
 from feelscope.errors import UserError
 from support.generation import (
@@ -148,10 +148,8 @@ def test_a_missing_weight_is_named(tmp_path):
         spec(str(tmp_path)).open()
 
 
-def test_a_loaded_model_is_reused_until_the_spec_changes_and_then_freed(tiny):
-    with LoadedModel() as loaded:
-        first = loaded.backend(spec(tiny()))
-        model = weakref.ref(first._batcher.model)
-        assert loaded.backend(spec(tiny()), interventions([("add", "calm", 1, 1)])) is first
-        assert loaded.backend(spec(tiny("gemma3"))) is not first
-        assert model() is None
+def test_closing_frees_the_model(tiny):
+    with spec(tiny()).open(interventions([("add", "calm", 1, 1)])) as backend:
+        model = weakref.ref(backend._batcher.model)
+        replies(backend, [ask("Hi")])
+    assert model() is None

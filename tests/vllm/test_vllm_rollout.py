@@ -1,0 +1,63 @@
+"""Whole runs: on the engine in this process, and on `vllm serve` through the openai back end."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from feelscope.workflows.rollout import rollout
+from support.generation import DIRECTIONS
+from support.tiny import make_checkpoint
+
+SERVE = "from vllm.entrypoints.cli.main import main; main()"
+
+
+def play(folder, out, **options):
+    usual = {"protocol": "factual-3", "rollouts": 2, "temperature": 0, "max_new_tokens": 5}
+    return list(rollout(model=folder, out=out, **usual | options).conversations())
+
+
+@contextmanager
+def vllm_serve(folder, engine_args):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-c", SERVE, "serve", folder, "--dtype=float32"]
+    for name, value in (engine_args | {"host": "127.0.0.1", "port": port}).items():
+        text = json.dumps(value) if isinstance(value, dict) else value
+        command.append(f"--{name}".replace("_", "-") + ("" if value is True else f"={text}"))
+    changes = {"PYTHONPATH": str(Path(__file__).parents[1]), "VLLM_NO_USAGE_STATS": "1"}
+    with subprocess.Popen(command, env=os.environ | changes) as server:
+        try:
+            while True:
+                assert server.poll() is None
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()
+
+
+def test_a_steered_and_prefilled_run_equals_that_of_transformers(tmp_path, engine_args):
+    folder = make_checkpoint(tmp_path / "model", "gemma3", head_dim=32)
+    DIRECTIONS.save(tmp_path / "set")
+    options = {"steer": [f"{tmp_path / 'set'}:calm:2:0.5"], "prefill": "hello", "dtype": "float32"}
+    got = play(folder, tmp_path / "vllm", backend="vllm", vllm_args=engine_args, **options)
+    assert len(got) == 2
+    assert got == play(folder, tmp_path / "transformers", backend="transformers", **options)
+
+
+def test_a_real_server_takes_our_sampling_and_tells_when_its_context_is_full(tmp_path, engine_args):
+    folder = make_checkpoint(tmp_path / "model", head_dim=32, max_position_embeddings=64)
+    Path(folder, "generation_config.json").write_text('{"repetition_penalty": 0.2}')
+    options = {"max_new_tokens": 8192, "rollouts": 1}
+    [local] = play(folder, tmp_path / "local", backend="transformers", dtype="float32", **options)
+    with vllm_serve(folder, engine_args | {"max_model_len": 64}) as url:
+        [served] = play(folder, tmp_path / "served", base_url=url, **options)
+    assert len(served.messages) == 2 and served.sampled[1].cut
+    assert served.messages == local.messages
