@@ -25,7 +25,6 @@ def attention(
     # Both as [kv_heads, group, T, D].
     queries = q.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     results = out.view(tokens, kv_heads, heads // kv_heads, dim).permute(1, 2, 0, 3)
-    # On average half a chunk of each row's work is masked, so a CPU's chunks are small.
     attend, size = (_in_two_parts, 128) if q.is_cpu else (_masked, 1024)
     for stretch in mask.plan(plan_chunks, window, size):
         keys, values = (x.index_select(0, stretch.keys) for x in (k, v))

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from feelscope.kernels.blocks import plan_blocks
-from feelscope.kernels.common_triton import dot, row_stride, span
+from feelscope.kernels.common_triton import dot, loaded_range, row_stride, span
 from feelscope.kernels.mask import ForestMask
 from feelscope.kernels.tiles import attention_tile
 
@@ -50,7 +50,7 @@ def _attention(
         first = tl.load(Bounds + 2 * block + masked)
         # Each index is read a turn early, so that the compiler can prefetch the keys it names.
         upcoming = tl.load(Keys + first)
-        for visit in range(first, tl.load(Bounds + 2 * block + masked + 1)):
+        for visit in loaded_range(first, tl.load(Bounds + 2 * block + masked + 1)):
             j = upcoming * STEP + tl.arange(0, STEP)
             upcoming = tl.load(Keys + visit + 1)
             token = (tl.minimum(j, tokens - 1) if masked else j).to(tl.int64)

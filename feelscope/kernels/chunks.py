@@ -37,15 +37,21 @@ class Stretch:
 
 
 def plan_chunks(mask: ForestMask, window: int | None, size: int) -> list[Stretch]:
-    """Cut the pack into chunks of at most `size` queries."""
+    """Cut the pack into chunks of `size` queries at most, or twice that where they see many keys.
+
+    A larger chunk makes for faster matrix products, but half of its own keys are masked.
+    """
     reach = window or len(mask)
     stretches = []
     path = np.empty(0, dtype=np.int64)
     for start, stop in _stretches(mask.depth, min(size, _SHORT_RUNS)):
         path = np.concatenate([path[mask.end[path] > start], np.arange(start, stop)])
         keys = path[mask.depth[path] > mask.depth[start:stop].min() - reach]
-        edges = [*range(start, stop, size), stop]
-        chunks = [_chunk(mask, keys, first, last, reach) for first, last in pairwise(edges)]
+        edges = [start]
+        while (first := edges[-1]) < stop:
+            many_keys = min(mask.depth[first], reach) >= 8 * size
+            edges.append(min(stop, first + (2 * size if many_keys else size)))
+        chunks = [_chunk(mask, keys, *bounds, reach) for bounds in pairwise(edges)]
         stretches.append(Stretch(mask.upload(keys), chunks))
     return stretches
 

@@ -13,6 +13,15 @@ from feelscope.kernels import tiles
 _INTERPRETED = tl.constexpr(tiles.INTERPRETED)
 
 
+def _interpreted_range(start, stop, step: int = 1) -> range:
+    # Triton 3.6's interpreter cannot turn a loaded number into an int under numpy 2.4.
+    return range(start.handle.data.item(), stop.handle.data.item(), step)
+
+
+# `range`, for a loop whose bounds were loaded from memory.
+loaded_range = _interpreted_range if tiles.INTERPRETED else tl.range
+
+
 def row_stride(x: Tensor) -> int:
     """The distance between rows, for a tensor whose every row is one piece of memory."""
     if len(x) and not x[0].is_contiguous():

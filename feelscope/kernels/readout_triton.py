@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from feelscope.kernels.common_triton import dot, row_stride, span
+from feelscope.kernels.common_triton import dot, loaded_range, row_stride, span
 from feelscope.kernels.tiles import POOL, PROJECT
 
 
@@ -26,7 +26,7 @@ def _pool(
     row = tl.load(Index + start).to(tl.int64)
     first = tl.load(States + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
     total = tl.zeros([STEP, COLUMNS], tl.float32)
-    for done in range(start + 1, stop, STEP):
+    for done in loaded_range(start + 1, stop, STEP):
         place = done + tl.arange(0, STEP)
         rows = tl.load(Index + place, place < stop, 0).to(tl.int64)
         inside = (place < stop)[:, None] & (column < WIDTH)[None, :]

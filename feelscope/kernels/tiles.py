@@ -71,7 +71,7 @@ _EXPERTS = {
 }
 
 POOL = Tile(1, 1024, 64) if INTERPRETED else Tile(1, 128, 32)
-PROJECT = Tile(128, 128, 512) if INTERPRETED else Tile(64, 64, 16)
+PROJECT = Tile(128, 128, 512) if INTERPRETED else Tile(32, 64, 16)
 
 
 def attention_tile(dim: int, dtype: torch.dtype) -> Tile:

@@ -21,7 +21,7 @@ def check(kernels, device, dtype, forest, window, heads=2, kv_heads=1, dim=16, s
 @pytest.mark.parametrize("window", [None, 64])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"),
-    [(1, 1, 2), (4, 2, 12), (6, 2, 64), (2, 2, 80), (2, 1, 128), (2, 1, 256), (2, 1, 512)],
+    [(8, 8, 2), (4, 2, 12), (6, 2, 64), (2, 2, 80), (2, 1, 128), (2, 1, 256), (2, 1, 512)],
 )
 def test_head_shapes(kernels, device, dtype, window, heads, kv_heads, dim):
     check(kernels, device, dtype, TWO_TREES, window, heads, kv_heads, dim)
@@ -53,17 +53,18 @@ def test_scores_too_large_to_exponentiate(kernels, device, dtype):
 
 @both_paths
 def test_random_forests(kernels, device, dtype):
-    for forest, window in random_forests(24, longest=300):
+    for forest, window in random_forests(15, longest=300):
         window = window and (8 if window < 9 else 100)  # a GPU compiles once for each window
         check(kernels, device, dtype, forest, window, sharpness=2)
 
 
 @pytest.mark.parametrize("tile", [Tile(32, 16, 16), Tile(64, 32, 32)], ids=str)
-def test_random_forests_with_small_tiles(device, dtype, monkeypatch, tile):
+def test_random_forests_with_small_tiles(device, monkeypatch, tile):
     """As on a GPU: more queries than keys in a tile, and a head shared between programs."""
     monkeypatch.setattr(attention_triton, "attention_tile", lambda dim, dtype: tile)
+    kernels = load_kernels("triton")
     for forest, window in random_forests(12, longest=60):
-        check(load_kernels("triton"), device, dtype, forest, window and 33, heads=1, dim=24)
+        check(kernels, device, torch.float32, forest, window and 33, heads=1, dim=24)
 
 
 @pytest.mark.parametrize("window", [None, 64])

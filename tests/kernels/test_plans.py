@@ -29,7 +29,7 @@ def test_chunks_cover_exactly_what_is_visible(size):
         for stretch in plan_chunks(forest.mask("cpu"), window, size):
             keys = stretch.keys.numpy()
             for chunk in stretch.chunks:
-                assert len(chunk.visible) <= size
+                assert len(chunk.visible) <= 2 * size
                 covered[chunk.rows, keys[chunk.common]] += 1
                 covered[chunk.rows, keys[chunk.rest.numpy()]] += chunk.visible.numpy()
         assert np.array_equal(covered, forest.visible(window))

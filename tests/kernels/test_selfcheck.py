@@ -18,11 +18,10 @@ def failures(device, dtype, shape=SMALL, **broken):
     return {result.kernel.split()[0] for result in results if not result.passed}
 
 
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
-def test_every_triton_kernel_is_compared_and_passes(device, precision):
+def test_every_triton_kernel_is_compared_and_passes(device, dtype):
     shared = Heads(heads=2, kv_heads=1, dim=64, norm_v=True, v_is_k=True)
     shape = replace(SMALL, attention=(*SMALL.attention, shared))
-    results = compare_kernels(device, precision, shape)
+    results = compare_kernels(device, dtype, shape)
     assert {result.kernel.split()[0] for result in results} == set(NAMES)
     assert [result for result in results if not result.passed] == []
 

@@ -52,6 +52,8 @@ def three_rows(kernel, device):
     case = next(case for case in cases(SHAPE, mask, torch.float32) if case.kernel == kernel)
     if kernel == "project":
         return replace(case, args=(case.args[0][[0, 1, 0]], *case.args[1:]))
+    if kernel == "pool":  # the farthest row both starts a reading and ends one
+        return replace(case, args=(case.args[0], case.args[1][[2, 0, 2]], case.args[2]))
     return case
 
 
