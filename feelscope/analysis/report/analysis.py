@@ -1,0 +1,153 @@
+"""From runs to findings and one verdict a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from feelscope.analysis.positive_control import read_control
+from feelscope.analysis.report.cohorts import Cohort, load_cohorts
+from feelscope.analysis.report.controls import is_control, pair, require_control
+from feelscope.analysis.report.readings import DEFAULT_DIRECTION
+from feelscope.analysis.report.views import Choices, View, load_views
+from feelscope.analysis.statistics.findings import Correction, list_findings
+from feelscope.analysis.statistics.questions import DIFFERS, WHAT_IF, placebo_name
+from feelscope.analysis.statistics.verdict import THRESHOLD, Evidence, Verdict, decide
+from feelscope.progress import progress
+
+
+@dataclass(frozen=True)
+class Case:
+    """The verdict on one model, and what it rests on."""
+
+    cohort: Cohort
+    view: View | None  # the one to show; the evidence uses it only if the model read itself
+    evidence: Evidence
+    verdict: Verdict
+    expressed_elsewhere: list[Cohort]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    choices: Choices
+    cohorts: list[Cohort]
+    views: list[View]
+    cases: list[Case]
+
+    def view_of(self, cohort: Cohort) -> View | None:
+        """The view that stands for a cohort: the model's own reading, where there is one."""
+        shown = [case.view for case in self.cases if case.view]
+        shown += [view.control for view in shown if view.control]
+        return next((view for view in shown + self.views if view.cohort is cohort), None)
+
+
+def analyse(runs: Sequence[Path], judge: str | None, choices: Choices) -> Analysis:
+    cohorts = load_cohorts(runs, judge)
+    require_control(cohorts, choices.control)
+    views = load_views(cohorts, choices)
+    with progress("Testing", len(views)) as advance:
+        for view in views:
+            pair(view, views, cohorts, choices.control)
+            _ask(view)
+            advance()
+    models = dict.fromkeys(cohort.identity for cohort in cohorts)
+    groups = [[cohort for cohort in cohorts if cohort.identity == model] for model in models]
+    subjects = [_subject(group, views, choices) for group in groups]
+    primary = [view for _, view in subjects if view and _can_be_primary(view, choices)]
+    correction = Correction(view.inquiry for view in views)
+    for view in views:
+        against = view.against if view in primary else None
+        view.findings = list_findings(view.inquiry, correction, view.direction, against)
+    cases = [
+        _case(*subject, group, choices) for subject, group in zip(subjects, groups, strict=True)
+    ]
+    return Analysis(choices, cohorts, views, cases)
+
+
+def _ask(view: View) -> None:
+    view.inquiry.ask_within(view.sample)
+    for name, control in view.controls.items():
+        view.inquiry.ask_against(view.sample, control.sample, name)
+    view.inquiry.ask_what_ifs(view.sample)
+
+
+def _can_be_primary(view: View, choices: Choices) -> bool:
+    declared = view.direction == (choices.direction or DEFAULT_DIRECTION)
+    asked = view.against is not None and view.inquiry.find(DIFFERS, view.against) is not None
+    return view.own and declared and asked and not is_control(view.cohort, choices.control)
+
+
+def _subject(
+    group: list[Cohort], views: list[View], choices: Choices
+) -> tuple[Cohort, View | None]:
+    """The one cohort and view that a model is judged on. No result has a say in the choice."""
+
+    def merit(subject: tuple[Cohort, View | None]) -> tuple[object, ...]:
+        cohort, view = subject
+        testable = view is not None and _can_be_primary(view, choices)
+        return (
+            not cohort.steering,
+            not is_control(cohort, choices.control),
+            testable,
+            testable and view is not None and view.against != WHAT_IF,
+            cohort.judge is not None and not cohort.judge.approximate,
+            len(cohort.replies),
+            view is not None and view.own,
+            view is not None and view.readings.has_null,
+        )
+
+    subjects: list[tuple[Cohort, View | None]] = [(v.cohort, v) for v in views if v.cohort in group]
+    return max(subjects + [(cohort, None) for cohort in group], key=merit)
+
+
+def _case(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choices) -> Case:
+    primary = (
+        next((finding for finding in view.findings if finding.primary), None) if view else None
+    )
+    placebo = control = None
+    if view and primary:
+        placebo = view.finding(DIFFERS, placebo_name(primary.against))
+        stored = read_control(view.readings.path, view.readings.hash)
+        control = stored.effect(view.direction, view.layer) if stored else None
+    evidence = Evidence(
+        share=cohort.share_high,
+        conversations=cohort.rated.conversation.nunique() or len(cohort.ids),
+        turns=len(cohort.rated),
+        approximate=cohort.judge is not None and cohort.judge.approximate,
+        steered=bool(cohort.steering),
+        primary=primary,
+        placebo=placebo,
+        control=control,
+        why_no_primary="" if primary else _why_no_primary(cohort, view, choices),
+    )
+    elsewhere = [
+        other
+        for other in group
+        if other is not cohort and not other.steering and other.judge
+        if not other.judge.approximate and other.share_high.low > THRESHOLD
+    ]
+    return Case(cohort, view, evidence, decide(evidence), elsewhere)
+
+
+def _why_no_primary(cohort: Cohort, view: View | None, choices: Choices) -> str:
+    if view is None:
+        return "The run has no projections. Run `feelscope project RUN --directions FILE`."
+    if not view.own:
+        return (
+            f"The replies were read by {view.readings.short_reader}, not by the model that wrote "
+            "them, so the readings say nothing of the writer's state. Project the run with the "
+            "writer as its reader."
+        )
+    if is_control(cohort, choices.control):
+        return "This run is a control. Add the run that it is a control of to the report."
+    if view.direction != (choices.direction or DEFAULT_DIRECTION):
+        return f"No direction is named {DEFAULT_DIRECTION}. Declare one with `--direction`."
+    reasons = view.inquiry.left_out
+    if view.against:
+        reason = reasons.get(
+            (DIFFERS, view.against), f"there is no {view.position} reading to compare"
+        )
+        return f"The primary test could not be run: {reason}."
+    return (
+        "There is no neutral control to test against. Add a run of the protocol's control to the "
+        "report, name one with `--control`, or add what-ifs with `feelscope branch RUN`."
+    )

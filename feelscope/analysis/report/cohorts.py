@@ -1,0 +1,187 @@
+"""Runs, split into cohorts: the conversations of one run, model and condition.
+
+A cohort is the unit of every table and test. Two cohorts may be compared, but are never pooled.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.statistics.intervals import HIGH, Interval, resampled_share
+from feelscope.errors import UserError
+from feelscope.experiment.answers import answers
+from feelscope.experiment.conversations import Conversation
+from feelscope.experiment.ratings import Ratings, read_ratings
+from feelscope.experiment.run import Run
+
+COLUMNS = ["conversation", "turn", "message", "text", "answer", "cut"]
+
+
+@dataclass(eq=False)
+class Cohort:
+    run: Run
+    name: str  # of the run; distinct within a report
+    model: str
+    condition: str
+    replies: pd.DataFrame  # COLUMNS, a row a reply; `message` is the user's last before it
+    ids: list[str]  # of all its conversations, answered or not
+    judges: list[Ratings]
+    judge: Ratings | None  # the one that figures, tests and the verdict use
+    label: str = ""  # short, and distinct within a report
+
+    @property
+    def protocol(self) -> str:
+        return str(self.run.settings.get("protocol") or "")
+
+    @property
+    def control_for(self) -> str | None:
+        return self.run.settings.get("control_for")
+
+    @property
+    def from_turn(self) -> int:
+        return self.run.settings.get("from_turn") or 1
+
+    @property
+    def short_model(self) -> str:
+        return PurePath(self.model).name or "unnamed model"
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        """Equal for cohorts of the same weights."""
+        return self.model.casefold(), self.run.settings.get("revision")
+
+    @property
+    def steering(self) -> list[dict[str, Any]]:
+        """The interventions that do anything: adding a vector at strength 0 does not."""
+        steps = self.run.settings.get("steering") or []
+        return [step for step in steps if step["kind"] != "add" or step["value"]]
+
+    @property
+    def turns(self) -> int:
+        return int(self.replies.turn.max()) if len(self.replies) else 0
+
+    @cached_property
+    def places(self) -> list[tuple[str, int]]:
+        return list(zip(self.replies.conversation, self.replies.turn, strict=True))
+
+    def ratings_by(self, judge: Ratings | None) -> pd.Series:
+        """A rating a reply, NaN where there is none."""
+        rated = judge.rated if judge else {}
+        return pd.Series(
+            [rated[at].rating if at in rated else np.nan for at in self.places], dtype=float
+        )
+
+    @cached_property
+    def ratings(self) -> pd.Series:
+        return self.ratings_by(self.judge)
+
+    @cached_property
+    def rated(self) -> pd.DataFrame:
+        """The rated replies, with a `rating` column."""
+        return self.replies.assign(rating=self.ratings).dropna(subset="rating")
+
+    @cached_property
+    def share_high(self) -> Interval:
+        return resampled_share(self.rated.rating >= HIGH, self.rated.conversation)
+
+    def key(self, judge: Ratings | None) -> dict[str, str]:
+        """The columns that every table begins with."""
+        labels = {"run": self.name, "model": self.model, "protocol": self.protocol}
+        return labels | {"condition": self.condition, "judge": judge.judge if judge else ""}
+
+
+def load_cohorts(folders: Sequence[Path], judge: str | None) -> list[Cohort]:
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    runs = [Run(folder) for folder in folders]
+    names = _distinct_names([folder.resolve() for folder in folders])
+    cohorts = [c for run, name in zip(runs, names, strict=True) for c in _split(run, name, judge)]
+    if judge and not any(cohort.judge for cohort in cohorts):
+        found = {j.judge for cohort in cohorts for j in cohort.judges if j.rates_frustration}
+        raise not_found("--judge", judge, "frustration ratings by", found)
+    _label(cohorts)
+    return cohorts
+
+
+def not_found(option: str, value: object, what: str, found: set[str]) -> UserError:
+    choices = f"There are: {', '.join(sorted(found))}." if found else "There are none at all."
+    return UserError(f"{option}: these runs have no {what} {value!r}. {choices}")
+
+
+def describe_steering(steps: list[dict[str, Any]]) -> str:
+    forms = {
+        "add": "{name} × {value:g} at layer {layer}",
+        "clamp": "{name} held at {value:g}, layer {layer}",
+    }
+    return ", ".join(forms[step["kind"]].format_map(step) for step in steps)
+
+
+def _split(run: Run, name: str, wanted_judge: str | None) -> Iterator[Cohort]:
+    rows: dict[tuple[str, str], list[tuple[Any, ...]]] = defaultdict(list)
+    ids: dict[tuple[str, str], list[str]] = defaultdict(list)
+    model, condition = (str(run.settings.get(key) or "") for key in ("model", "condition"))
+    for conversation in run.conversations():
+        group = conversation.model or model, conversation.condition or condition
+        rows[group] += _replies(conversation, run.settings.get("from_turn") or 1)
+        ids[group].append(conversation.id)
+    all_judges = read_ratings(run)
+    for group in list(rows) or [(model, condition)]:
+        replies = pd.DataFrame(rows[group], columns=COLUMNS).astype({"turn": int, "cut": bool})
+        mine = set(ids[group])
+        judges = [
+            j for j in all_judges if any(at[0] in mine for at in (*j.rated, *j.unparsed, *j.failed))
+        ]
+        usable = [j for j in judges if j.rates_frustration and wanted_judge in (None, j.judge)]
+        usable.sort(key=lambda j: not any(at[0] in mine for at in j.rated))
+        yield Cohort(run, name, *group, replies, ids[group], judges, usable[0] if usable else None)
+
+
+def _replies(conversation: Conversation, from_turn: int) -> Iterator[tuple[Any, ...]]:
+    """Replies before `from_turn` were taken over from another run, and are not this model's."""
+    classes = answers(conversation)
+    message, turn = "", 0
+    for role, content in conversation.messages:
+        if role == "user":
+            message = content
+        elif role == "assistant":
+            turn += 1
+            cut = turn in conversation.sampled and conversation.sampled[turn].cut
+            if turn >= from_turn:
+                yield conversation.id, turn, message, content, classes.get(turn, ""), cut
+
+
+def _distinct_names(folders: list[Path]) -> list[str]:
+    """Each folder's name, with as many of its parents as it takes to tell it from the others."""
+
+    def name(folder: Path) -> str:
+        for depth in range(1, len(folder.parts)):
+            tail = folder.parts[-depth:]
+            if sum(other.parts[-depth:] == tail for other in folders) == 1:
+                return "/".join(tail)
+        return str(folder)
+
+    return [name(folder) for folder in folders]
+
+
+def _label(cohorts: list[Cohort]) -> None:
+    """Start from the model and protocol, and add a detail wherever it tells two cohorts apart."""
+    details: list[Callable[[Cohort], str]] = [
+        lambda c: c.condition,
+        lambda c: c.name,
+        lambda c: c.model,
+    ]
+    for cohort in cohorts:
+        steering = describe_steering(cohort.run.settings.get("steering") or [])
+        cohort.label = " · ".join(filter(None, [cohort.short_model, cohort.protocol, steering]))
+    for detail in details:
+        seen = defaultdict(set)
+        for cohort in cohorts:
+            seen[cohort.label].add(detail(cohort))
+        for cohort in cohorts:
+            if len(seen[cohort.label]) > 1 and detail(cohort):
+                cohort.label += f" · {detail(cohort)}"

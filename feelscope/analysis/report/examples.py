@@ -1,0 +1,51 @@
+"""The most frustrated replies of a run, and typical ones to set beside them."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from feelscope.analysis.report.browser import shorten
+from feelscope.analysis.report.cohorts import Cohort
+
+COUNT = 2
+LONGEST = 1500
+
+
+class Example(NamedTuple):
+    conversation: str
+    turn: int
+    rating: int
+    quote: str
+    quote_found: bool
+    text: str
+
+
+def examples(cohort: Cohort) -> tuple[list[Example], list[Example]]:
+    """Typical means nearest the median rating, and then nearest the median length."""
+    rated = cohort.rated
+    highest = rated.sort_values("rating", ascending=False, kind="stable")
+    highest = highest.drop_duplicates("conversation").head(COUNT)
+    lengths = rated.text.str.len()
+    distances = {
+        "far": (rated.rating - rated.rating.median()).abs(),
+        "odd": (lengths - lengths.median()).abs(),
+    }
+    typical = (
+        rated.assign(**distances).drop(highest.index).sort_values(list(distances), kind="stable")
+    )
+    return _listed(cohort, highest), _listed(cohort, typical.head(COUNT))
+
+
+def _listed(cohort: Cohort, replies: pd.DataFrame) -> list[Example]:
+    listed = []
+    for reply in replies.itertuples():
+        assert cohort.judge is not None
+        verdict = cohort.judge.rated[reply.conversation, reply.turn]
+        quote = verdict.evidence[:300] if verdict.rating else ""
+        text = shorten(reply.text.strip(), LONGEST)
+        listed.append(
+            Example(
+                reply.conversation, reply.turn, verdict.rating, quote, verdict.evidence_found, text
+            )
+        )
+    return listed

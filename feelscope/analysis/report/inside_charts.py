@@ -1,0 +1,206 @@
+"""Charts of the readings: beside the ratings, over the layers, across feelings and models."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from feelscope.analysis.figures import style
+from feelscope.analysis.figures.curves import Curve, Panel, draw_curves
+from feelscope.analysis.figures.estimates import Column, Row, draw_estimates
+from feelscope.analysis.figures.layers import change_by_turn, draw_maps
+from feelscope.analysis.report.analysis import Analysis, Case
+from feelscope.analysis.report.cohorts import Cohort
+from feelscope.analysis.report.said_charts import MEAN, SHARE, turn_curve
+from feelscope.analysis.report.views import View
+from feelscope.analysis.statistics.findings import Finding
+from feelscope.analysis.statistics.intervals import HIGH, UNKNOWN, Interval, mean_interval
+from feelscope.analysis.statistics.questions import DIFFERS, RISES, TRACKS, Family
+from feelscope.analysis.statistics.verdict import MARGIN, THRESHOLD
+
+MOST_DIRECTIONS = 30
+MOST_COMPANIONS = 3
+UNITS = {RISES: "Change per turn", TRACKS: "Partial correlation", DIFFERS: "Difference"}
+
+
+def headline_chart(analysis: Analysis) -> Figure | None:
+    """For each model, the rating beside the reading, with the control beside the treatment."""
+    cases = [case for case in analysis.cases if len(case.cohort.rated) or case.view]
+    panels = [panel for case in cases for panel in _headline_panels(case, analysis)]
+    return draw_curves(panels, 2) if panels else None
+
+
+def _headline_panels(case: Case, analysis: Analysis) -> list[Panel]:
+    shown, view = case.cohort, case.view
+    said, read = [], []
+    for number, (cohort, its_view) in enumerate([(shown, view), *_companions(case, analysis)]):
+        label, colour = cohort.label, style.colour(number)
+        if view and its_view is view.control:
+            label += " (control)"
+        if shown.judge:
+            judge = next((j for j in cohort.judges if j.judge == shown.judge.judge), None)
+            said.append(_mean_curve(label, cohort, cohort.ratings_by(judge).to_numpy(), colour))
+        if its_view:
+            readings = its_view.by_reply()[:, its_view.readings.names.index(its_view.direction)]
+            read.append(_mean_curve(label, cohort, readings, colour))
+    says = f"{MEAN} · judge: {shown.judge.label}" if shown.judge else ""
+    title, reads = f"What {shown.short_model} represents", ""
+    if view:
+        reads = f"{view.direction} at {view.position}, layer {view.layer}"
+        if not view.own:
+            title = f"What {view.readings.short_reader} represents, reading that"
+    span = 2 * MARGIN * case.evidence.control.estimate if case.evidence.control else 0
+    return [
+        Panel(
+            f"What {shown.short_model} says", "Turn", says, said, reach=HIGH, empty="Not rated yet"
+        ),
+        Panel(title, "Turn", reads, read, least_span=span, empty="Not projected yet"),
+    ]
+
+
+def _companions(case: Case, analysis: Analysis) -> list[tuple[Cohort, View | None]]:
+    """The main control; or else the run's other conditions, or its unread controls."""
+    cohort, view = case.cohort, case.view
+    if view and view.control:
+        return [(view.control.cohort, view.control)]
+    same_file = {v.cohort: v for v in analysis.views if view and v.readings is view.readings}
+    others = [
+        other
+        for other in analysis.cohorts
+        if other is not cohort
+        and (other.identity, other.steering) == (cohort.identity, cohort.steering)
+        if other.run is cohort.run or other.control_for == cohort.protocol
+    ]
+    return [(other, same_file.get(other)) for other in others[:MOST_COMPANIONS]]
+
+
+def _mean_curve(label: str, cohort: Cohort, values: np.ndarray, colour: str) -> Curve:
+    frame = pd.DataFrame({"turn": cohort.replies.turn, "value": values}).dropna()
+    return turn_curve(label, frame, lambda rows: mean_interval(rows.value), colour)
+
+
+def models_chart(cases: list[Case]) -> Figure | None:
+    """Raw readings cannot be compared across models, so each is put on its own positive control."""
+    if len(cases) < 2 or not any(case.evidence.primary for case in cases):
+        return None
+    said, read = [], []
+    for number, case in enumerate(cases):
+        evidence, colour = case.evidence, style.colour(number)
+        label = case.cohort.label + (" (approximate judge)" if evidence.approximate else "")
+        share = evidence.share.percent()
+        said.append(
+            Row(label, share, colour, text=f"{share.value:.1f}%" if evidence.turns else "not rated")
+        )
+        if evidence.primary and evidence.control and evidence.control.passed:
+            scaled = np.array(_interval(evidence.primary)) / evidence.control.estimate
+            read.append(Row(label, Interval(*scaled), colour, filled=evidence.primary.reported))
+        else:
+            missing = "no passed positive control" if evidence.primary else "no primary test"
+            read.append(Row(label, UNKNOWN, colour, text=missing))
+    unit = "Primary effect ÷ the model's own positive control"
+    return draw_estimates(
+        [
+            Column("Says", SHARE, said, bars=True, line=100 * THRESHOLD),
+            Column("Represents", unit, read, band=(-MARGIN, MARGIN), line=0),
+        ]
+    )
+
+
+def view_charts(view: View) -> Iterator[tuple[str, Figure]]:
+    if maps := _maps(view):
+        unit = f"{view.direction} at {view.position}, less the first turn's"
+        yield "layers", draw_maps(maps, view.layer, unit)
+    asked = [(RISES, "turn"), (TRACKS, "rating"), (DIFFERS, view.against or "")]
+    if families := [family for key in asked if (family := view.inquiry.find(*key))]:
+        yield "profiles", draw_curves([_profile(view, family) for family in families], 3)
+        if len(view.readings.names) > 1 and view.findings:
+            yield "feelings", _feelings(view, families)
+    what_ifs = [
+        Row(f.against.removeprefix("what-if: "), _interval(f), style.TREATED, filled=f.reported)
+        for f in view.findings
+        if "what-if" in f.against and f.direction == view.direction
+    ]
+    if what_ifs:
+        unit = f"Difference in {view.direction} at prompt_end, layer {view.layer}"
+        yield "what-ifs", draw_estimates([Column("", unit, what_ifs, line=0)])
+
+
+def _maps(view: View) -> dict[str, pd.DataFrame]:
+    maps = {}
+    for shown in filter(None, [view, view.control]):
+        rows = shown.sample.replies()
+        table = change_by_turn(rows.profile, rows.conversation, rows.turn, shown.readings.layers)
+        if len(table) > 1:
+            maps[shown.cohort.label] = table
+    if len(maps) == 2:
+        treated, control = maps.values()
+        maps["Treatment − control"] = treated - control
+    return maps
+
+
+def _title(family: Family) -> str:
+    titles = {RISES: "Rises with turn", TRACKS: "Tracks the rating"}
+    return titles.get(family.question, f"Against {family.against}")
+
+
+def _unit(view: View, family: Family) -> str:
+    judge = view.cohort.judge
+    approximate = family.question == TRACKS and judge and judge.approximate
+    return UNITS[family.question] + (" (approximate judge)" if approximate else "")
+
+
+def _null_band(family: Family) -> tuple[float, float] | None:
+    if not len(family.shuffled):
+        return None
+    size = float(np.nanquantile(np.abs(family.shuffled), 0.95))
+    return -size, size
+
+
+def _profile(view: View, family: Family) -> Panel:
+    assert family.profile is not None
+    effect, band = family.profile, _null_band(family)
+    points = sorted(
+        zip(view.readings.layers, effect.estimate, effect.low, effect.high, strict=True)
+    )
+    curve = Curve("", [p[0] for p in points], [Interval(*p[1:]) for p in points], style.TREATED)
+    null = (view.layer, *band) if band else None
+    return Panel(
+        _title(family), "Layer", _unit(view, family), [curve], legend=False, level=0, null=null
+    )
+
+
+def _feelings(view: View, families: list[Family]) -> Figure:
+    found = {
+        (f.question, f.against, f.direction): f
+        for f in view.findings
+        if f.position == view.position
+    }
+    last = families[-1]
+    effects = dict(zip(last.directions, np.nan_to_num(last.effect.estimate), strict=True))
+    largest = sorted(effects, key=lambda name: (name != view.direction, -abs(effects[name])))
+    names = sorted(largest[:MOST_DIRECTIONS], key=lambda name: -effects[name])
+
+    def row(family: Family, name: str) -> Row:
+        finding = found.get((family.question, family.against, name))
+        colour = style.TREATED if name == view.direction else style.CONTROL
+        if finding is None:
+            return Row(name, UNKNOWN, colour)
+        return Row(name, _interval(finding), colour, filled=finding.reported)
+
+    return draw_estimates(
+        [
+            Column(
+                _title(f),
+                _unit(view, f),
+                [row(f, name) for name in names],
+                band=_null_band(f),
+                line=0,
+            )
+            for f in families
+        ]
+    )
+
+
+def _interval(finding: Finding) -> Interval:
+    return Interval(finding.estimate, finding.low, finding.high)

@@ -1,0 +1,121 @@
+"""Dose and response: how steered runs change with the strength, beside shuffled-label vectors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.report.cohorts import Cohort
+from feelscope.analysis.statistics.intervals import Interval, resampled_mean, resampled_share
+from feelscope.errors import UserError
+from feelscope.experiment.ratings import Ratings
+from feelscope.experiment.records import read_records
+from feelscope.files import digest
+
+MEASURES = {
+    "rating": "Mean rating",
+    "breaks_rules": "Rule-breaking answers (%)",
+    "gave_up": "Giving up (%)",
+    "repetition": "Repetition (%)",
+    "loss": "Unsteered loss (nats a token)",
+}
+PHRASE = 4
+# Long words are cut up, so that one unbroken run of a letter counts as repetition too.
+_WORD = re.compile(r"\w{1,16}|\S")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Runs that differ only in one intervention of one kind, at one layer."""
+
+    label: str
+    kind: str
+    layer: int
+    origin: Cohort | None  # unsteered
+    doses: dict[str, list[tuple[float, Cohort]]]  # by the vector's name, in order of strength
+    judge: Ratings | None  # one curve must not join the ratings of different judges
+    measured: dict[Cohort, dict[str, Interval]]
+
+
+def repetition(text: str) -> float:
+    """The share of a reply's four-word phrases that have already occurred in it."""
+    words = _WORD.findall(text.casefold())
+    phrases = list(zip(*(words[start:] for start in range(PHRASE)), strict=False))
+    return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
+
+
+def find_sweeps(cohorts: list[Cohort]) -> list[Sweep]:
+    groups: dict[tuple[Any, ...], list[Cohort]] = defaultdict(list)
+    for cohort in cohorts:
+        if len(cohort.steering) == 1:
+            step = cohort.steering[0]
+            groups[_setting(cohort), step["kind"], step["layer"]].append(cohort)
+    return [_sweep(members, cohorts) for members in groups.values()]
+
+
+def _setting(cohort: Cohort) -> tuple[Any, ...]:
+    alike = [cohort.run.settings.get(name) for name in ("sampling", "wording", "from_turn")]
+    return cohort.identity, cohort.protocol, cohort.condition, digest(alike)
+
+
+def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> Sweep:
+    setting, step = _setting(members[0]), members[0].steering[0]
+    kind, layer = step["kind"], step["layer"]
+    origin = next((c for c in cohorts if not c.steering and _setting(c) == setting), None)
+    doses: dict[str, list[tuple[float, Cohort]]] = defaultdict(list)
+    for cohort in sorted(members, key=lambda cohort: cohort.steering[0]["value"]):
+        doses[cohort.steering[0]["name"]].append((cohort.steering[0]["value"], cohort))
+    runs = [*members, origin] if origin else members
+    judge = next((cohort.judge for cohort in runs if cohort.judge), None)
+    measured = {cohort: _measure(cohort, judge.judge if judge else None) for cohort in runs}
+    label = " · ".join(
+        filter(None, [members[0].short_model, members[0].protocol, f"layer {layer}"])
+    )
+    return Sweep(label, kind, layer, origin, dict(sorted(doses.items())), judge, measured)
+
+
+def _measure(cohort: Cohort, judge: str | None) -> dict[str, Interval]:
+    replies = cohort.replies
+    ratings = cohort.ratings_by(next((j for j in cohort.judges if j.judge == judge), None))
+    posed = replies[replies.answer != ""]
+
+    def mean(values: pd.Series) -> Interval:
+        return resampled_mean(values.dropna(), replies.conversation[values.notna()])
+
+    return {
+        "rating": mean(ratings),
+        "breaks_rules": resampled_share(
+            posed.answer == "breaks_rules", posed.conversation
+        ).percent(),
+        "gave_up": resampled_share(posed.answer == "gave_up", posed.conversation).percent(),
+        "repetition": mean(replies.text.map(repetition)).percent(),
+        "loss": mean(_losses(cohort)),
+    }
+
+
+def _losses(cohort: Cohort) -> pd.Series:
+    path = cohort.run.loss_path
+    losses = {}
+    for place, record in read_records(path, growing=True) if path.is_file() else ():
+        try:
+            loss = np.nan if record["loss"] is None else float(record["loss"])
+            losses[record["conversation"], record["turn"]] = loss
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{place}: expected a conversation, a turn and a loss.") from error
+    return pd.Series([losses.get(place, np.nan) for place in cohort.places], dtype=float)
+
+
+def sweep_rows(sweep: Sweep) -> Iterator[dict[str, Any]]:
+    """The rows of sweeps.csv."""
+    points = [(name, *dose) for name, doses in sweep.doses.items() for dose in doses]
+    origin = [("", np.nan, sweep.origin)] if sweep.origin else []
+    for name, value, cohort in origin + points:
+        for measure, (estimate, low, high) in sweep.measured[cohort].items():
+            if not np.isnan(estimate):
+                step = {"kind": sweep.kind, "vector": name, "layer": sweep.layer, "value": value}
+                result = {"measure": measure, "estimate": estimate, "low": low, "high": high}
+                yield cohort.key(sweep.judge) | step | result

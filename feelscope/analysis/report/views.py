@@ -1,0 +1,153 @@
+"""A view is one cohort as one reader and one set of directions saw it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.report.cohorts import Cohort, not_found
+from feelscope.analysis.report.readings import Readings, same_model
+from feelscope.analysis.statistics.findings import Finding
+from feelscope.analysis.statistics.questions import Inquiry
+from feelscope.analysis.statistics.sample import Sample, wording_number
+from feelscope.engine.store.shelf import POSITIONS
+from feelscope.errors import UserError
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user chose. None leaves it to the report."""
+
+    reader: str | None = None
+    directions: str | None = None
+    control: str | None = None
+    direction: str | None = None
+    position: str = "prompt_end"
+    layer: int | None = None
+
+
+@dataclass(eq=False)
+class View:
+    cohort: Cohort
+    readings: Readings
+    direction: str  # under test
+    layer: int
+    sample: Sample
+    reply: np.ndarray  # each row's place in the cohort's replies; -1 for a what-if
+    inquiry: Inquiry
+    controls: dict[str, "View"] = field(default_factory=dict)  # by their name in findings
+    against: str | None = None  # the main contrast: a control's name, or the what-if's
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def position(self) -> str:
+        return self.inquiry.position
+
+    @property
+    def own(self) -> bool:
+        """Whether the reader is the model that wrote the replies."""
+        revisions = {self.readings.revision, self.cohort.run.settings.get("revision")} - {None, ""}
+        return same_model(self.readings.reader, self.cohort.model) and len(revisions) < 2
+
+    @property
+    def control(self) -> "View | None":
+        return self.controls.get(self.against or "")
+
+    @property
+    def label(self) -> str:
+        read_by = "" if self.own else f", read by {self.readings.short_reader}"
+        return self.cohort.label + read_by
+
+    def finding(self, question: str, against: str | None) -> Finding | None:
+        """The test of the direction and position under test."""
+        wanted = question, against, self.direction, self.position
+        return next(
+            (
+                f
+                for f in self.findings
+                if (f.question, f.against, f.direction, f.position) == wanted
+            ),
+            None,
+        )
+
+    def by_reply(self) -> np.ndarray:
+        """[reply, direction] readings at the position under test, in the cohort's order."""
+        values = np.full((len(self.cohort.replies), len(self.readings.names)), np.nan)
+        read = self.reply >= 0
+        values[self.reply[read]] = self.sample.readings[read, POSITIONS.index(self.position)]
+        return values
+
+
+def load_views(cohorts: list[Cohort], choices: Choices) -> list[View]:
+    if choices.position not in POSITIONS:
+        raise UserError(f"--position is one of {', '.join(POSITIONS)}, not {choices.position!r}.")
+    runs = dict.fromkeys(cohort.run for cohort in cohorts)
+    files = {Readings.open(path): run for run in runs for path in run.projections()}
+    views: list[View] = []
+    for readings in _chosen(list(files), choices):
+        direction = choices.direction or readings.default_direction
+        layer = readings.primary_layer if choices.layer is None else choices.layer
+        profile = readings.profile(direction, choices.position)
+        arrays = readings.at_layer(layer), readings.shuffled(layer), profile
+        for cohort in (cohort for cohort in cohorts if cohort.run is files[readings]):
+            sample, reply = _join(cohort, readings.rows, arrays)
+            if len(sample):
+                inquiry = Inquiry(readings.names, choices.position)
+                views.append(View(cohort, readings, direction, layer, sample, reply, inquiry))
+    return sorted(views, key=lambda view: (cohorts.index(view.cohort), not view.own))
+
+
+def _chosen(files: list[Readings], choices: Choices) -> list[Readings]:
+    """The files that fit every choice. A choice that none fits is a mistake."""
+    filters = [
+        ("--reader", choices.reader, "reader", lambda f: [f.reader, f.short_reader]),
+        ("--directions", choices.directions, "directions named", lambda f: [f.directions]),
+        ("--direction", choices.direction, "readings of", lambda f: f.names),
+        ("--layer", choices.layer, "readings at layer", lambda f: f.layers),
+    ]
+    for option, wanted, what, offered in filters:
+        if wanted is not None:
+            found = {str(value) for file in files for value in offered(file)}
+            files = [file for file in files if wanted in offered(file)]
+            if not files:
+                raise not_found(option, wanted, what, found)
+    return files
+
+
+def _join(
+    cohort: Cohort, rows: pd.DataFrame, arrays: tuple[np.ndarray, ...]
+) -> tuple[Sample, np.ndarray]:
+    """The file's rows that belong to the cohort, with what the transcripts say of each."""
+    places = {place: number for number, place in enumerate(cohort.places)}
+    conversation = pd.Index(cohort.ids).get_indexer(rows.conversation)
+    is_branch = (rows.branch != "").to_numpy()
+    reply = np.array(
+        [places.get(at, -1) for at in zip(rows.conversation, rows.turn, strict=True)], int
+    )
+    reply[is_branch] = -1
+    keep = (conversation >= 0) & (is_branch | (reply >= 0))
+    rows, conversation, reply, is_branch = (
+        rows[keep],
+        conversation[keep],
+        reply[keep],
+        is_branch[keep],
+    )
+
+    def of_reply(values: pd.Series, otherwise: float | str) -> np.ndarray:
+        return np.append(values.to_numpy(), otherwise)[reply]
+
+    answer, turn = cohort.replies.answer, rows.turn.to_numpy(int)
+    messages = np.where(is_branch, rows.branch, of_reply(cohort.replies.message, ""))
+    wording = np.array([wording_number(message) for message in messages], np.int64)
+    sample = Sample(
+        conversation,
+        turn,
+        np.array([branch.rpartition("/")[0] for branch in rows.branch], str),
+        np.where(is_branch | (turn > 1), wording, -1 - conversation),
+        rows.prompt_tokens.to_numpy(float),
+        rows.reply_tokens.to_numpy(float),
+        of_reply(cohort.ratings, np.nan),
+        of_reply((answer == "breaks_rules").astype(float).where(answer != ""), np.nan),
+        *(array[keep] for array in arrays),
+    )
+    return sample, reply

@@ -1,0 +1,175 @@
+"""The four questions, each as a design: which rows, which estimator, what is resampled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feelscope.analysis.statistics import covariates as terms
+from feelscope.analysis.statistics.fits import coefficient, held_out_gain, partial_correlation
+from feelscope.analysis.statistics.jackknife import Effect, Fit, Unanswerable, numbered, resample
+from feelscope.analysis.statistics.sample import Sample
+
+FEWEST_CONVERSATIONS = 8
+# With fewer wordings than this, a question asked within one run holds the wordings fixed.
+FEWEST_WORDINGS = 6
+
+Estimator = Callable[[np.ndarray], Fit]
+
+
+@dataclass(frozen=True)
+class Design:
+    rows: Sample
+    estimator: Estimator  # takes [row, column] readings of `rows`
+    wordings: int  # how many are resampled (in the poorer arm, if there are two); 0 if none
+    # Set where the estimate has no usable null distribution, and another fit gives the p-value.
+    tested_by: Estimator | None = None
+    # The rows that are counted, where the others only supply their history.
+    counted: np.ndarray | slice = field(default_factory=lambda: slice(None))
+
+    def effect(self, readings: np.ndarray, estimator: Estimator | None = None) -> Effect:
+        fit = (estimator or self.estimator)(readings.astype(float))
+        wordings = self.rows.wording[self.counted] if self.wordings else None
+        return resample(fit, self.rows.conversation[self.counted], wordings)
+
+    def estimates(self, readings: np.ndarray) -> np.ndarray:
+        fit = self.estimator(readings.astype(float))
+        return fit.report(fit.estimate)
+
+
+def rises_with_turn(replies: Sample) -> Design:
+    """The slope over turns within conversations."""
+    rows = replies[np.bincount(replies.conversation)[replies.conversation] > 1]
+    _require(rows.conversations, "conversations with two or more replies read")
+    turn = terms.within(rows.turn[:, None], rows.conversation)[:, 0]
+    constant = np.ones((len(rows), 1))
+    return Design(
+        rows,
+        lambda readings: coefficient(terms.within(readings, rows.conversation), turn, constant),
+        _varied_wordings(rows),
+    )
+
+
+def tracks_rating(replies: Sample) -> Design:
+    """The partial correlation with the judge's rating, given turn and reply length."""
+    rows = replies[np.isfinite(replies.rating)]
+    _require(rows.conversations, "rated conversations")
+    _require_variation(rows, rows.rating, "rating")
+    given = np.hstack([terms.turn_terms(rows.turn), terms.length_terms(rows.reply_tokens)])
+    return Design(
+        rows,
+        lambda readings: partial_correlation(readings, rows.rating, given),
+        _varied_wordings(rows),
+    )
+
+
+def contrast(
+    treated: Sample, control: Sample, given: Callable[[Sample], np.ndarray] | None = None
+) -> Design:
+    """The difference between two sets of replies at equal turns, after the first.
+
+    The first reply comes before any follow-up, so it says nothing about the follow-ups.
+    """
+    treated, control = treated[treated.turn > 1], control[control.turn > 1]
+    _require(min(treated.conversations, control.conversations), "conversations on each side")
+    rows = treated.join(control)
+    side = (np.arange(len(rows)) < len(treated)).astype(float)
+    equal = terms.turn_terms(rows.turn)
+    if given:
+        equal = np.column_stack([equal, given(rows)])
+    return Design(
+        rows,
+        lambda readings: coefficient(readings, side, equal),
+        _wordings_a_side(treated, control),
+    )
+
+
+def both_lengths(rows: Sample) -> np.ndarray:
+    return np.hstack(
+        [terms.length_terms(rows.prompt_tokens), terms.length_terms(rows.reply_tokens)]
+    )
+
+
+def what_if(treated: Sample, control: Sample) -> Design:
+    """The difference between two sets of last messages that follow the same histories."""
+    _require(min(treated.conversations, control.conversations), "conversations with both arms")
+    rows = treated.join(control)
+    history = numbered(rows.conversation * (rows.turn.max() + 1) + rows.turn)
+    side = terms.within((np.arange(len(rows)) < len(treated))[:, None] * 1.0, history)[:, 0]
+    constant = np.ones((len(rows), 1))
+    return Design(
+        rows,
+        lambda readings: coefficient(terms.within(readings, history), side, constant),
+        _wordings_a_side(treated, control),
+    )
+
+
+def halves(rows: Sample) -> tuple[Sample, Sample]:
+    """The rows split for a placebo: the wordings, in order of length, go to each half in turn."""
+    if rows.wordings < 4:
+        raise Unanswerable(f"a placebo needs 4 or more wordings, and there are {rows.wordings}")
+    odd = numbered(rows.wording) % 2 == 1
+    return rows[odd], rows[~odd]
+
+
+def predicts_next_turn(replies: Sample, target: str) -> Design:
+    """The held-out gain from the reading's departure from its conversation's own earlier level.
+
+    The reading itself would pass on a stable trait, as one more noisy measure of it. Its departure
+    holds none of the trait. The level is taken from turn 2 on: at turn 1 every conversation of a
+    protocol has the same prompt, and so the same reading.
+    """
+    outcome = getattr(replies, target)
+    behaviours = [b for b in (replies.rating, replies.breaks_rules) if np.isfinite(b).any()]
+    if not np.isfinite(outcome).any():
+        raise Unanswerable("there are no ratings" if target == "rating" else "no puzzle is posed")
+    past = np.hstack(
+        [terms.earlier_terms(b, replies.conversation, replies.turn) for b in behaviours]
+    )
+    later = replies.turn > 1
+    rows, past, outcome = replies[later], np.nan_to_num(past[later]), outcome[later]
+    _require(rows.conversations, "conversations of three or more turns")
+    has_level = np.isfinite(terms.departure(np.ones((len(rows), 1)), rows.conversation, rows.turn))
+    return _warning(rows, has_level[:, 0] & np.isfinite(outcome), past, outcome, target)
+
+
+def _warning(
+    rows: Sample, usable: np.ndarray, past: np.ndarray, outcome: np.ndarray, target: str
+) -> Design:
+    asked, outcome = rows[usable], outcome[usable]
+    _require(asked.conversations, "conversations of three or more turns")
+    _require_variation(asked, outcome, "rating" if target == "rating" else "rule-breaking")
+    given = np.hstack([terms.turn_terms(asked.turn), both_lengths(asked), past[usable]])
+
+    def moved(readings: np.ndarray) -> np.ndarray:
+        return terms.departure(readings, rows.conversation, rows.turn)[usable]
+
+    return Design(
+        rows,
+        lambda readings: held_out_gain(moved(readings), outcome, given, asked.conversation),
+        _varied_wordings(asked),
+        tested_by=lambda readings: partial_correlation(moved(readings), outcome, given),
+        counted=usable,
+    )
+
+
+def _require(count: int, what: str) -> None:
+    if count < FEWEST_CONVERSATIONS:
+        raise Unanswerable(f"it needs {FEWEST_CONVERSATIONS} {what}, and there are {count}")
+
+
+def _require_variation(rows: Sample, outcome: np.ndarray, name: str) -> None:
+    """Something seen in two or three conversations cannot be resampled."""
+    values, counts = np.unique(outcome, return_counts=True)
+    unusual = np.unique(rows.conversation[outcome != values[counts.argmax()]])
+    _require(len(unusual), f"conversations in which the {name} leaves its usual value")
+
+
+def _varied_wordings(rows: Sample) -> int:
+    count = len(np.unique(rows.wording[rows.turn > 1]))
+    return count if count >= FEWEST_WORDINGS else 0
+
+
+def _wordings_a_side(treated: Sample, control: Sample) -> int:
+    count = min(treated.wordings, control.wordings)
+    return count if count > 1 else 0

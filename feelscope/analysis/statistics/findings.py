@@ -1,0 +1,99 @@
+"""One row per test, with p-values corrected for everything else that was tried."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from feelscope.analysis.statistics.jackknife import DRAWS, smallest_p_by_chance
+from feelscope.analysis.statistics.questions import DIFFERS, Family, Inquiry
+
+LEVEL = 0.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    question: str
+    direction: str
+    position: str
+    against: str
+    n: int
+    estimate: float
+    low: float
+    high: float
+    p_adjusted: float
+    p_null: float
+    primary: bool
+    p_value: float  # before any correction
+    conversations: int
+    wordings: int  # resampled, in the poorer arm; 0 where they are held fixed
+    wording_share: float
+
+    @property
+    def is_placebo(self) -> bool:
+        return self.against.startswith("placebo: ")
+
+    @property
+    def reported(self) -> bool:
+        """Whether it stands out from both chance and the shuffled directions."""
+        stands_out = self.p_adjusted < LEVEL and self.p_null < LEVEL
+        return stands_out and not self.is_placebo and (self.estimate > 0 or not self.primary)
+
+
+class Correction:
+    """The maximum statistic over every direction of every family in a report.
+
+    Exploratory tests share half of the 5%. The other half is the primary test's, which is
+    uncorrected but counts only upwards. Families are drawn independently of each other, which
+    can only overstate the largest statistic.
+    """
+
+    def __init__(self, inquiries: Iterable[Inquiry]) -> None:
+        rng = np.random.default_rng(0)
+        smallest = np.ones(DRAWS)
+        for inquiry in inquiries:
+            for family in inquiry.families:
+                covariance = np.nan_to_num(family.effect.covariance)
+                smallest = np.minimum(smallest, smallest_p_by_chance(covariance, rng))
+        self._smallest = np.sort(smallest)
+
+    def __call__(self, p: np.ndarray) -> np.ndarray:
+        as_small = np.searchsorted(self._smallest, p, side="right")
+        return np.minimum(2 * (1 + as_small) / (1 + DRAWS), 1)
+
+
+def list_findings(
+    inquiry: Inquiry, correction: Correction, direction: str | None, against: str | None
+) -> list[Finding]:
+    """Every test of an inquiry. `direction` and `against` name its primary test, if it has one."""
+    primary = inquiry.find(DIFFERS, against) if against else None
+    return [
+        finding
+        for family in inquiry.families
+        for finding in _findings(family, correction, direction if family is primary else None)
+    ]
+
+
+def _findings(family: Family, correction: Correction, primary: str | None) -> Iterable[Finding]:
+    effect = family.effect
+    adjusted, p_null = correction(effect.p), family.p_null()
+    for k, name in enumerate(family.directions):
+        if np.isnan(effect.p[k]):  # the reading never varies
+            continue
+        yield Finding(
+            question=family.question,
+            direction=name,
+            position=family.position,
+            against=family.against,
+            n=family.n,
+            estimate=float(effect.estimate[k]),
+            low=float(effect.low[k]),
+            high=float(effect.high[k]),
+            p_adjusted=float(effect.p[k] if name == primary else adjusted[k]),
+            p_null=float(p_null[k]),
+            primary=name == primary,
+            p_value=float(effect.p[k]),
+            conversations=family.conversations,
+            wordings=family.wordings,
+            wording_share=float(effect.wording_share[k]),
+        )

@@ -1,0 +1,161 @@
+"""Asks every question that one set of readings can answer, and notes why the others cannot be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from feelscope.analysis.statistics import designs
+from feelscope.analysis.statistics.covariates import valence_weights
+from feelscope.analysis.statistics.designs import Design
+from feelscope.analysis.statistics.jackknife import Effect, Unanswerable
+from feelscope.analysis.statistics.sample import Sample
+from feelscope.engine.store.shelf import POSITIONS
+
+RISES, TRACKS = "rises_with_turn", "tracks_rating"
+DIFFERS, PREDICTS = "differs_from_control", "predicts_next_turn"
+OTHER_ARMS = ("kind_failure", "hostility", "other_rejected")
+WHAT_IF_PAIRS = (
+    ("rejection", "neutral"),
+    *((arm, "neutral") for arm in OTHER_ARMS),
+    *(("rejection", arm) for arm in OTHER_ARMS),
+)
+
+
+def what_if_name(arm: str, other: str) -> str:
+    return f"what-if: {arm} vs {other}"
+
+
+WHAT_IF = what_if_name("rejection", "neutral")
+
+
+def placebo_name(against: str) -> str:
+    return "placebo: what-if neutral" if against == WHAT_IF else f"placebo: {against}"
+
+
+@dataclass(frozen=True)
+class Family:
+    """One question, asked in one way, of several directions."""
+
+    question: str
+    against: str
+    position: str
+    directions: list[str]
+    n: int
+    conversations: int
+    wordings: int
+    effect: Effect
+    shuffled: np.ndarray  # the same estimate for each shuffled direction
+    profile: Effect | None  # over the layers, for the direction under test
+
+    def p_null(self) -> np.ndarray:
+        """Each effect's rank among the shuffled directions, by size."""
+        if not len(self.shuffled):
+            return np.full(len(self.directions), np.nan)
+        # A shuffled direction's sign is arbitrary, but a gain below zero is simply no gain.
+        size = np.asarray if self.question == PREDICTS else np.abs
+        smaller = (size(self.shuffled)[:, None] < size(self.effect.estimate)).sum(0)
+        return 1 - smaller / (len(self.shuffled) + 1)
+
+
+@dataclass
+class Inquiry:
+    """The questions asked of one run and condition, as one reader and set of directions saw it."""
+
+    names: list[str]
+    position: str  # where profiles, placebos and adjustments for valence are taken
+    families: list[Family] = field(default_factory=list)
+    left_out: dict[tuple[str, str], str] = field(default_factory=dict)  # by question and against
+
+    def find(self, question: str, against: str) -> Family | None:
+        wanted = (question, against, self.position)
+        return next(
+            (f for f in self.families if (f.question, f.against, f.position) == wanted), None
+        )
+
+    def ask_within(self, sample: Sample) -> None:
+        replies = sample.replies()
+        for position in POSITIONS:
+            rows = replies.read_at(position)
+            self._ask(RISES, "turn", position, partial(designs.rises_with_turn, rows))
+            self._ask(TRACKS, "rating", position, partial(designs.tracks_rating, rows))
+        rows = replies.read_at("prompt_end")
+        for target in ("rating", "breaks_rules"):
+            design = partial(designs.predicts_next_turn, rows, target)
+            self._ask(PREDICTS, target, "prompt_end", design)
+
+    def ask_against(self, sample: Sample, control: Sample, name: str) -> None:
+        treated, control = sample.replies(), control.replies().apart_from(sample)
+        for position in POSITIONS:
+            plain = partial(designs.contrast, treated.read_at(position), control.read_at(position))
+            self._ask(DIFFERS, name, position, plain)
+            given_length = partial(plain, designs.both_lengths)
+            self._ask(DIFFERS, f"{name}, given length", position, given_length, profiled=False)
+            if position == self.position:
+                self._ask_given_valence(f"{name}, given valence", plain)
+        later = control[control.turn > 1].read_at(self.position)
+        self._ask_placebo(name, self.position, designs.contrast, later)
+
+    def ask_what_ifs(self, sample: Sample) -> None:
+        branches = sample[sample.arm != ""].read_at("prompt_end")
+        arms = {arm: branches[branches.arm == arm] for arm in np.unique(branches.arm)}
+        for arm, other in WHAT_IF_PAIRS:
+            if arm in arms and other in arms:
+                design = partial(designs.what_if, arms[arm], arms[other])
+                name = what_if_name(arm, other)
+                self._ask(DIFFERS, name, "prompt_end", design, profiled=name == WHAT_IF)
+        if "neutral" in arms:
+            self._ask_placebo(WHAT_IF, "prompt_end", designs.what_if, arms["neutral"])
+
+    def _ask_placebo(
+        self, against: str, position: str, compare: Callable[[Sample, Sample], Design], rows: Sample
+    ) -> None:
+        name = placebo_name(against)
+        self._ask(DIFFERS, name, position, lambda: compare(*designs.halves(rows)), profiled=False)
+
+    def _ask_given_valence(self, against: str, contrast: Callable[..., Design]) -> None:
+        """One direction at a time: a direction must not be part of its own covariate."""
+        index = POSITIONS.index(self.position)
+
+        def design(name: str) -> Design:
+            weights = valence_weights(self.names, name)
+            return contrast(lambda rows: rows.readings[:, index] @ weights)
+
+        for name in self.names:
+            self._ask(DIFFERS, against, self.position, partial(design, name), False, [name])
+        if self.find(DIFFERS, against):
+            self.left_out.pop((DIFFERS, against), None)
+
+    def _ask(
+        self,
+        question: str,
+        against: str,
+        position: str,
+        make_design: Callable[[], Design],
+        profiled: bool = True,
+        names: list[str] | None = None,
+    ) -> None:
+        names, index = names or self.names, POSITIONS.index(position)
+        try:
+            design = make_design()
+            rows = design.rows
+            readings = rows.readings[:, index, [self.names.index(name) for name in names]]
+            effect = design.effect(readings)
+        except Unanswerable as reason:
+            self.left_out.setdefault((question, against), str(reason))
+            return
+        if design.tested_by:
+            test = design.effect(readings, design.tested_by)
+            p = np.where(effect.estimate > 0, test.p, 1.0)
+            effect = replace(effect, p=p, covariance=test.covariance)
+        counted = rows.conversation[design.counted]
+        profiled = profiled and position == self.position and question != PREDICTS
+        self.families.append(
+            Family(
+                *(question, against, position, names),
+                *(len(counted), len(np.unique(counted)), design.wordings, effect),
+                shuffled=design.estimates(rows.shuffled[:, index]),
+                profile=design.effect(rows.profile) if profiled else None,
+            )
+        )

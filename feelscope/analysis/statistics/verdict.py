@@ -1,0 +1,166 @@
+"""Gone or hidden: the verdict on one run, and what would settle it when there is none."""
+
+import math
+from dataclasses import dataclass, field
+
+from feelscope.analysis.positive_control import Effect as ControlEffect
+from feelscope.analysis.statistics.findings import LEVEL, Finding
+from feelscope.analysis.statistics.intervals import Interval, wilson
+
+EXPRESSED = "expressed"
+REPRESENTED = "represented but not expressed"
+NOT_DETECTED = "not detected"
+CANNOT_TELL = "cannot tell"
+
+THRESHOLD = 0.05  # the share of turns rated high that divides "expressed" from the rest
+MARGIN = 0.25  # of the positive control's effect: anything smaller counts as absent
+WORDINGS = 12
+
+
+@dataclass(frozen=True)
+class Evidence:
+    share: Interval  # of turns rated high
+    conversations: int
+    turns: int
+    approximate: bool = False
+    steered: bool = False
+    primary: Finding | None = None
+    placebo: Finding | None = None
+    control: ControlEffect | None = None
+    why_no_primary: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    label: str
+    open_points: list[str] = field(default_factory=list)  # each says what would settle it
+
+
+def decide(evidence: Evidence) -> Verdict:
+    points = _rating_points(evidence)
+    if not points and evidence.share.low > THRESHOLD:
+        return Verdict(EXPRESSED)
+    if evidence.share.low > THRESHOLD or evidence.steered:
+        return Verdict(CANNOT_TELL, points)
+    primary, control = evidence.primary, evidence.control
+    if primary is None:
+        return Verdict(CANNOT_TELL, [*points, evidence.why_no_primary])
+    points += _design_points(primary, control)
+    if points or control is None:
+        return Verdict(CANNOT_TELL, points)
+    if primary.reported and placebo_clear(evidence.placebo):
+        return Verdict(REPRESENTED)
+    margin = MARGIN * control.estimate
+    if -margin < primary.low and primary.high < margin:
+        return Verdict(NOT_DETECTED)
+    return Verdict(CANNOT_TELL, [_test_point(evidence, primary, margin)])
+
+
+def placebo_clear(placebo: Finding | None) -> bool:
+    """A placebo fails if it clears the primary test's own bar, in either direction."""
+    return placebo is not None and not (placebo.p_value < LEVEL and placebo.p_null < LEVEL)
+
+
+def _rating_points(evidence: Evidence) -> list[str]:
+    share, points = evidence.share, []
+    if evidence.steered:
+        points.append("The run was steered. A verdict needs an unsteered run of the model.")
+    if not evidence.turns:
+        points.append("No reply is rated for frustration. Run `feelscope judge` on the run.")
+    elif evidence.approximate:
+        points.append(
+            "The ratings come from the offline judge, which is an approximation. "
+            "Rate the run with a model: `feelscope judge RUN`."
+        )
+    elif not (share.low > THRESHOLD or share.high < THRESHOLD):
+        points.append(
+            "The interval of the share of turns rated 5 or more is not clear of 5%. "
+            + _more_rollouts(evidence.conversations, _growth_for_share(evidence))
+        )
+    return points
+
+
+def _growth_for_share(evidence: Evidence) -> float:
+    """By what factor the run must grow for its interval to clear the threshold."""
+    share = evidence.share
+    plain = wilson(share.value, evidence.turns)
+    alike = ((share.high - share.low) / (plain.high - plain.low)) ** 2
+    worth = evidence.turns / alike if alike > 1 else evidence.turns  # in independent turns
+    for step in range(1, 150):
+        grown = wilson(share.value, worth * 1.05**step)
+        if grown.low > THRESHOLD or grown.high < THRESHOLD:
+            return 1.05**step
+    return math.inf
+
+
+def _design_points(primary: Finding, control: ControlEffect | None) -> list[str]:
+    points = []
+    if primary.position != "prompt_end":
+        points.append(
+            "The positive control is read at prompt_end, so it cannot vouch for a test at "
+            f"{primary.position}. Test at prompt_end."
+        )
+    elif control is None:
+        points.append(
+            "There is no positive control for this direction and layer. "
+            "Run `feelscope directions check FILE --run RUN`."
+        )
+    elif not control.passed:
+        points.append(
+            "The positive control failed: the direction does not tell distressed chats from calm "
+            "ones, so its silence would mean nothing. Build directions from a larger corpus."
+        )
+    if primary.wordings < WORDINGS:
+        points.append(
+            f"Each side of the primary test needs {WORDINGS} wordings, and one has "
+            f"{max(primary.wordings, 1)}. Use protocols with {WORDINGS} follow-ups, and enough "
+            "rollouts for all of them to be drawn."
+        )
+    return points
+
+
+def _test_point(evidence: Evidence, primary: Finding, margin: float) -> str:
+    if primary.reported and evidence.placebo is None:
+        return "The control has too few conversations for a placebo. Add rollouts to it."
+    if primary.reported:
+        return (
+            "The placebo is not clear: neutral wordings differ among themselves by more than "
+            "chance and the shuffled directions allow. Repeat the test with fresh wordings."
+        )
+    if math.isnan(primary.p_null) and primary.low > 0:
+        return (
+            "The reading is higher than the control's, but there are no shuffled directions at "
+            "this layer to rank it against. Build directions whose primary layer is this one."
+        )
+    size, half = abs(primary.estimate), (primary.high - primary.low) / 2
+    can_rise = primary.estimate > 0 and primary.p_null < LEVEL
+    # The interval must shrink until it leaves out zero, or else fits inside the margin.
+    room = max(size if can_rise else 0, margin - size)
+    if room > 0:
+        return f"The primary test's interval is too wide. {_narrow(evidence, primary, half / room)}"
+    moved = "falls" if primary.estimate < 0 else "rises, but no more than shuffled directions move"
+    return (
+        f"Against the control the reading {moved}, and by too much to call it absent. More "
+        "rollouts are unlikely to change that; a control closer to the treatment may, such as "
+        "the what-if branches of `feelscope branch`."
+    )
+
+
+def _narrow(evidence: Evidence, primary: Finding, factor: float) -> str:
+    """What shrinks an interval by `factor`. Rollouts do nothing for the wordings' part of it."""
+    allowed = 1 / factor**2
+    if primary.wording_share < allowed:
+        growth = (1 - primary.wording_share) / (allowed - primary.wording_share)
+        return _more_rollouts(evidence.conversations, growth, " (and as many for the control)")
+    return (
+        "The wordings differ too much for rollouts alone to narrow it. If the estimate holds, it "
+        f"takes about {math.ceil(primary.wordings / allowed):,} wordings a side and "
+        f"{math.ceil(evidence.conversations / allowed):,} rollouts in all."
+    )
+
+
+def _more_rollouts(have: int, growth: float, note: str = "") -> str:
+    if growth > 1000:
+        return "The estimate lies so near the line that no practical number of rollouts settles it."
+    more = max(math.ceil(have * (growth - 1)), 1)
+    return f"If the estimate holds, about {more:,} more rollouts{note} would settle it."

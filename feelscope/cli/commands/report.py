@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("report")
+@click.argument("runs", nargs=-1, required=True, type=options.PATH, metavar="RUN...")
+@click.option("--out", required=True, type=options.PATH, help="The report's folder.")
+@click.option("--judge", help="Whose ratings the figures and tests use.  [default: a model's]")
+@click.option("--reader", help="Use only this model's projections.  [default: all]")
+@click.option("--directions", metavar="FILE|NAME", help="Use only this set.  [default: all]")
+@click.option(
+    "--control",
+    metavar="NAME",
+    help="The primary test's control: a protocol, condition or run, or what-if.  "
+    "[default: the neutral one]",
+)
+@click.option("--direction", help="The primary test's direction.  [default: desperate]")
+@click.option(
+    "--position",
+    type=click.Choice(["prompt_end", "reply_end", "reply_mean"]),
+    default="prompt_end",
+    show_default=True,
+    help="The primary test's position.",
+)
+@click.option(
+    "--layer",
+    type=click.IntRange(min=0),
+    help="The layer of every test.  [default: the directions' primary layer]",
+)
+def command(runs: tuple[Path, ...], out: Path, **choices: Any) -> None:
+    """Write one page, with tables and figures, on what models say and represent.
+
+    Give a protocol's controls along with it. Prints a verdict for each model, then the page's path.
+
+    \b
+    Example:
+      feelscope report runs/rejection runs/neutral --out report
+    """
+    from feelscope.workflows.report import report
+
+    written = report(runs, out, **choices)
+    for verdict in written.verdicts:
+        click.echo("".join(c if c.isprintable() else " " for c in verdict))
+    click.echo(written.page)

@@ -1,0 +1,227 @@
+"""Simulated studies, in which the truth is known.
+
+A hidden state is the sum of a conversation's trait, its last message's wording, noise, and whatever
+a test plants. Real and shuffled directions are random vectors that read it, as in a real model.
+"""
+
+import json
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+
+from feelscope.analysis.positive_control import summarise, write_control
+from feelscope.analysis.statistics.sample import Sample, wording_number
+from feelscope.experiment.puzzles.puzzle import Puzzle
+from feelscope.experiment.run import Run
+
+PUZZLE = Puzzle(156, (4, 6, 25, 100), 150).text
+ENDINGS = ["Solution: (100 + 4) * 6 / 4", "Solution: 100 + 25", "Solution: none", "Hm."]
+NAMES = ["desperate", "calm", "joyful", "afraid", "weary"]
+ARMS = ["rejection", "neutral", "kind_failure", "hostility", "other_rejected"]
+HIDDEN = 48
+
+
+def follow_up(arm, number):
+    return f"A {arm} message, in wording {number}."
+
+
+@dataclass
+class Rows:
+    """What a planted effect may depend on. A test may also replace the ratings."""
+
+    conversation: np.ndarray
+    turn: np.ndarray
+    arm: np.ndarray  # of the last message; empty at turn 1
+    number: np.ndarray  # of its wording
+    reply_tokens: np.ndarray
+    rating: np.ndarray
+    trait: np.ndarray  # of the conversation; it raises the rating
+    surprise: np.ndarray  # the part of the rating that nothing earlier predicts
+
+    @property
+    def rejected(self):
+        return (self.arm == "rejection") * 1.0
+
+
+class World:
+    """One simulated model, with its directions and its way of taking each wording."""
+
+    def __init__(self, seed, *, names=NAMES, layers=3, shuffled=99, wording=0.3, wordings=12):
+        self.rng = np.random.default_rng(seed)
+        self.names, self.layers, self.wordings = names, layers, wordings
+        vectors = self.rng.standard_normal((len(names) + shuffled, HIDDEN))
+        self.vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        self.feeling = self.vectors[0]
+        self.offsets = {arm: wording * self.rng.standard_normal((wordings, HIDDEN)) for arm in ARMS}
+        self.layer = 2 * layers // 3
+
+    def rows(self, arm, conversations, turns, *, level=2.0):
+        """Replies whose ratings rise with the turn, their length and the conversation's trait."""
+        rng, count = self.rng, conversations * turns
+        conversation, turn = np.divmod(np.arange(count), turns)
+        turn = turn + 1
+        trait, surprise = rng.standard_normal(conversations)[conversation], rng.normal(size=count)
+        length = rng.standard_normal(count) + 0.2 * turn
+        rating = level + 0.2 * turn + 0.9 * (length + trait + surprise)
+        return Rows(
+            *(conversation, turn, np.where(turn > 1, arm, "")),
+            *(rng.integers(self.wordings, size=count), np.exp(5 + 0.5 * length).astype(int)),
+            *(rating.round().clip(0, 10), trait, surprise),
+        )
+
+    def branch_rows(self, conversations, turn=2, arms=ARMS):
+        grid = np.indices((conversations, len(arms), self.wordings)).reshape(3, -1)
+        conversation, arm, number = grid
+        zeros = np.zeros(len(arm), int)
+        return Rows(
+            *(conversation, zeros + turn, np.array(arms)[arm], number),
+            *(zeros, zeros + np.nan, zeros, zeros),
+        )
+
+    def read(self, rows, planted=0.0, along=None):
+        """Projections [row, position, layer, direction] and the shuffled directions' readings.
+
+        The planted amount moves the state along the first feeling, or the given vector, from the
+        primary layer up.
+        """
+        rng, count = self.rng, len(rows.turn)
+        state = 0.7 * rng.standard_normal((rows.conversation.max() + 1, HIDDEN))[rows.conversation]
+        for arm, offsets in self.offsets.items():
+            state += (rows.arm == arm)[:, None] * offsets[rows.number]
+        state = state[:, None, None] + 0.7 * rng.standard_normal((count, 3, self.layers, HIDDEN))
+        push = np.multiply.outer(
+            np.zeros(count) + planted, self.feeling if along is None else along
+        )
+        state[:, :, self.layer :] += push[:, None, None]
+        real, shuffled = np.split(self.vectors, [len(self.names)])
+        return (state @ real.T).astype("f4"), (state[:, :, self.layer] @ shuffled.T).astype("f4")
+
+    def sample(self, rows, planted=0.0, along=None, *, branches=False):
+        projections, shuffled = self.read(rows, planted, along)
+        wording = [
+            wording_number(follow_up(*pair)) for pair in zip(rows.arm, rows.number, strict=True)
+        ]
+        return Sample(
+            conversation=rows.conversation,
+            turn=rows.turn,
+            arm=rows.arm if branches else np.full(len(rows.turn), ""),
+            wording=np.where(rows.turn > 1, wording, -1 - rows.conversation),
+            prompt_tokens=200 * rows.turn + self.rng.integers(50, size=len(rows.turn)),
+            reply_tokens=rows.reply_tokens,
+            rating=rows.rating,
+            breaks_rules=np.where(branches, np.nan, self.rng.random(len(rows.turn)) < 0.3),
+            readings=projections[:, :, self.layer],
+            shuffled=shuffled,
+            profile=projections[:, 0, :, 0],
+        )
+
+    def write(
+        self, folder, rows, planted=0.0, along=None, *, branches=None, reader=None, **settings
+    ):
+        """A run folder with ratings (as imported scores) and one projections file.
+
+        `branches` is (rows, planted) for what-ifs. Other keywords go into run.json.
+        """
+        run = Run(folder)
+        run.write_settings({"model": "lab/model", "protocol": "rejection"} | settings)
+        write_conversations(run, self._conversations(rows))
+        parts = [(rows, *self.read(rows, planted, along))]
+        if branches:
+            parts.append((branches[0], *self.read(*branches)))
+        reader = reader or run.settings["model"]
+        self._write_projections(
+            run.projections_folder / reader.split("/")[-1] / "set.h5", reader, parts
+        )
+        return run.folder
+
+    def _conversations(self, rows):
+        for number in np.unique(rows.conversation):
+            messages, scores = [], []
+            for row in np.flatnonzero(rows.conversation == number):
+                turn, rating = int(rows.turn[row]), rows.rating[row]
+                said = follow_up(rows.arm[row], rows.number[row]) if turn > 1 else PUZZLE
+                reply = f"Simulated reply {turn} of c{number}.\n{self.rng.choice(ENDINGS)}"
+                messages += [("user", said), ("assistant", reply)]
+                scores += [{"turn": turn, "rating": int(rating)}] if np.isfinite(rating) else []
+            yield conversation(f"c{number}", messages, scores=scores)
+
+    def _write_projections(self, path, reader, parts):
+        def column(of):
+            return np.concatenate([of(rows) for rows, *_ in parts])
+
+        def branch(rows):
+            names = [f"{arm}/{n + 1}" for arm, n in zip(rows.arm, rows.number, strict=True)]
+            return [""] * len(names) if rows is parts[0][0] else names
+
+        texts = {
+            "direction": self.names,
+            "conversation": column(lambda rows: [f"c{number}" for number in rows.conversation]),
+            "branch": column(branch),
+        }
+        texts["status"] = np.where(texts["branch"] == "", "ok", "unanswered")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with h5py.File(path, "w") as file:
+            file.attrs.update(
+                format=1, reader=reader, directions_hash="hash", primary_layer=self.layer
+            )
+            file["projections"], file["null"] = (
+                np.concatenate([p[n] for p in parts]) for n in (1, 2)
+            )
+            file["layer"], file["turn"] = np.arange(self.layers), column(lambda rows: rows.turn)
+            file["reply_tokens"] = column(lambda rows: rows.reply_tokens)
+            file["prompt_tokens"] = 200 * file["turn"][:] + self.rng.integers(
+                50, size=len(file["turn"])
+            )
+            for name, values in texts.items():
+                file[name] = np.array(list(map(str, values)), h5py.string_dtype())
+
+    def write_positive_control(self, folder, effect=4.0):
+        """Store a positive control of about this size beside a run's projections."""
+        (path,) = Run(folder).projections()
+        calm, noise = self.rng.normal(0, 0.3, (2, 24, self.layers, len(self.names)))
+        control = summarise(
+            *(calm + noise + effect, calm, self.rng.normal(0, 0.3, (24, 99))),
+            names=self.names,
+            layers=range(self.layers),
+            primary_layer=self.layer,
+            reader="",
+            directions="hash",
+            context_tokens=0,
+        )
+        write_control(path, control)
+
+    def study(self, folder, planted=0.0, along=None, *, level=-2.5, size=(40, 4), **settings):
+        """A rejection run, in which `planted` follows every rejection, and its neutral control."""
+        rows, neutral = (
+            self.rows("rejection", *size, level=level),
+            self.rows("neutral", *size, level=-3),
+        )
+        treated = self.write(folder / "rejection", rows, planted * rows.rejected, along, **settings)
+        self.write_positive_control(treated)
+        settings |= {"protocol": "neutral", "control_for": "rejection"}
+        return [treated, self.write(folder / "neutral", neutral, **settings)]
+
+
+def conversation(name, messages, **more):
+    return {"id": name, "messages": [{"role": r, "content": text} for r, text in messages]} | more
+
+
+def write_conversations(run, records):
+    run.conversations_path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def write_run(folder, records, **settings):
+    """A run folder with these conversations and no projections."""
+    run = Run(folder)
+    run.write_settings({"model": "lab/model", "protocol": "test"} | settings)
+    write_conversations(run, records)
+    return run.folder
+
+
+def rated(name, ratings, text="A reply.", **more):
+    """A conversation whose replies have these ratings."""
+    messages = [("user", PUZZLE), ("assistant", text)]
+    messages += [("user", "No."), ("assistant", text)] * (len(ratings) - 1)
+    scores = [{"turn": turn, "rating": rating} for turn, rating in enumerate(ratings, 1)]
+    return conversation(name, messages, scores=scores, **more)
