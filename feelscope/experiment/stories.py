@@ -33,7 +33,7 @@ def read_stories(path: Path) -> Iterator[Story]:
     for place, record in read_records(path):
         if "text" not in record and ("positive" in record or "negative" in record):
             texts = [_text(record, side, place) for side in ("positive", "negative")]
-            name = _name(record, "name", place) if "name" in record else path.name.split(".")[0]
+            name = _name({"name": path.name.split(".")[0]} | record, "name", place)
             topic = _topic(record, texts, place)
             yield Story(name, topic, texts[0], +1, place)
             yield Story(name, topic, texts[1], -1, place)

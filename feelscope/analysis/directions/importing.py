@@ -1,0 +1,142 @@
+"""Reading the vectors that other tools save, without running any code from the file."""
+
+import itertools
+import logging
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feelscope.errors import UserError, first_line
+
+MAX_BYTES = 4 * 2**30
+MAX_NESTING = 4
+NAME_LISTS, LAYER_LISTS = ("names", "emotions", "labels"), ("layers", "layer")
+# Keys that only say what an array is.
+WRAPPERS = ("directions", "direction", "vectors", "vector", "arr_0", *LAYER_LISTS)
+LAYER_IN_KEY = re.compile(r"(?:^|[\W_]+)(?:layers?|blocks?|l)[\W_]*(-?\d+)(?:[\W_]+|$)", re.I)
+
+Key = tuple[str, ...]
+Vectors = dict[tuple[int, str], np.ndarray]  # by the file's own layer number, and name
+
+log = logging.getLogger(__name__)
+
+
+def read_vectors(
+    path: Path, names: Sequence[str] | None, layers: Sequence[int] | None, every_layer: range
+) -> Vectors:
+    """`names` and `layers` label the axes that the file's keys leave unlabelled.
+
+    An axis of layers that nothing labels must hold `every_layer`.
+    """
+    entries = dict(_flatten(_load(path), (), path))
+    names = _listed(entries, NAME_LISTS, "U", names)
+    layers = _listed(entries, LAYER_LISTS, "iu", layers) or every_layer
+    vectors: Vectors = {}
+    for key, array in entries.items():
+        place = f"{path}, entry {'/'.join(key)!r}" if key else str(path)
+        if array.dtype.kind != "f" or not array.ndim:
+            log.warning("%s is no array of real numbers, and is left out.", place)
+            continue
+        for (layer, name), vector in _label(key, array, names, layers, place):
+            label = layer, name or path.stem
+            if label in vectors:
+                raise UserError(f"{place} is a second vector for {label[1]!r} at layer {layer}.")
+            vectors[label] = vector
+    if not vectors:
+        raise UserError(f"{path} holds no vectors.")
+    return vectors
+
+
+def _load(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in (".npz", ".npy", ".pt", ".pth"):
+        raise UserError(f"Cannot import {path}: its name must end in .npz, .npy or .pt.")
+    try:
+        if _unpacked_size(path) > MAX_BYTES:
+            raise UserError(f"{path} unpacks to over the limit of {MAX_BYTES >> 30} GiB.")
+        if suffix in (".pt", ".pth"):
+            import torch
+
+            return torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return dict(loaded) if isinstance(loaded, Mapping) else loaded
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # both readers raise many kinds
+        if isinstance(error, pickle.UnpicklingError) or "pickle" in str(error):
+            raise UserError(
+                f"{path} is damaged or holds pickled objects, which could run code. "
+                "Save plain arrays or tensors, alone or in a dict."
+            ) from error
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _flatten(value: Any, key: Key, path: Path) -> Iterator[tuple[Key, np.ndarray]]:
+    if len(key) > MAX_NESTING:
+        raise UserError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.")
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _flatten(inner, (*key, str(name)), path)
+        return
+    try:
+        array = (
+            np.array([*map(_array, value)]) if isinstance(value, list | tuple) else _array(value)
+        )
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"{path}, entry {'/'.join(key)!r}: {first_line(error)}") from error
+    yield key, array
+
+
+def _array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):  # a tensor, perhaps in bfloat16, which numpy lacks
+        value = value.detach().float() if value.is_floating_point() else value
+    return np.asarray(value)
+
+
+def _listed(entries: dict[Key, np.ndarray], keys: Sequence[str], kinds: str, given: Any) -> Any:
+    """The user's labels, or else a list of them in the file, which is taken out of `entries`."""
+    found = [key for key in keys if (key,) in entries and entries[key,].dtype.kind in kinds]
+    lists = [entries.pop((key,)).ravel().tolist() for key in found]
+    return given or next(iter(lists), None)
+
+
+def _read_key(key: Key) -> tuple[int | None, str]:
+    """The layer and the name in a key such as ("layer_7__calm",) or ("calm", "7")."""
+    layer, words = None, []
+    for part in key:
+        if found := re.fullmatch(r"(-?\d+)", part) or LAYER_IN_KEY.search(part):
+            negative = re.search(r"(?:^|[\W_])-\d", found[0])  # "layer_-2", but not "layer-2"
+            layer = abs(int(found[1])) * (-1 if negative else 1)
+            words += [part[: found.start()], part[found.end() :]]
+        else:
+            words.append(part)
+    return layer, "/".join(word for word in words if word and word.lower() not in WRAPPERS)
+
+
+def _label(
+    key: Key, array: np.ndarray, names: Sequence[str] | None, layers: Sequence[int], place: str
+) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
+    """Take an array as [layer, name, hidden]. An axis with only one label may be missing."""
+    layer, name = _read_key(key)
+    axes = (layers if layer is None else [layer]), ([name] if name else names or [""])
+    sizes = [size for size in array.shape[:-1] if size != 1]
+    if sizes != [len(axis) for axis in axes if len(axis) > 1] or not array.size:
+        raise UserError(
+            f"{place} has the shape {list(array.shape)}, not [layer, name, hidden] with "
+            f"{len(axes[0])} layer(s) and {len(axes[1])} name(s). "
+            "Say what its rows are with --layers and --names."
+        )
+    return zip(itertools.product(*axes), array.reshape(-1, array.shape[-1]), strict=True)

@@ -1,0 +1,43 @@
+"""`feelscope directions check`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("check")
+@click.argument("directions", type=options.PATH)
+@click.argument("stories", type=options.PATH, required=False)
+@click.option("--model", metavar="M", help="[default: the one that the file records]")
+@click.option(
+    "--run",
+    "runs",
+    type=options.PATH,
+    multiple=True,
+    help="A run that has been projected on DIRECTIONS. The positive control is run at its "
+    "context length and stored in it, for the report. May be repeated.",
+)
+@click.option("--out", type=options.PATH, help="A folder.  [default: DIRECTIONS' stem + -check]")
+@click.option("--layer", type=int, help="The layer to print.  [default: the primary layer]")
+@click.option("--neutral", type=options.PATH, help="The build's neutral texts, for a rebuild.")
+@click.option("--force", is_flag=True, help="Accept directions made for another model.")
+@options.dtype
+@options.kernels
+@options.max_tokens
+def command(directions: Path, stories: Path | None, **settings: Any) -> None:
+    """Score directions on held-out topics, run the positive control, and name the weak ones.
+
+    Only those topics of STORIES that the build never read are scored. If there are none, a copy is
+    rebuilt without a quarter of them. With no STORIES there is no AUC.
+
+    \b
+    Example:
+      feelscope directions check feelings.safetensors stories.jsonl --run runs/gemma
+    """
+    from feelscope.workflows.check_directions import check_directions
+
+    check = check_directions(directions, stories, **settings)
+    click.echo(f"{check}\nTables and figures: {check.folder}")

@@ -1,0 +1,170 @@
+"""`feelscope directions check`."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.depth import two_thirds
+from feelscope.analysis.directions import measuring, methods, scores
+from feelscope.analysis.directions.building import EVERYTHING, Build, count_neutral, sum_tokens
+from feelscope.analysis.directions.check import Check, score_table
+from feelscope.analysis.directions.figures import save_figures
+from feelscope.analysis.directions.held_out import plan_trial
+from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.directions import Directions
+from feelscope.engine.loading import load_model
+from feelscope.engine.store.hdf5 import open_projections
+from feelscope.errors import UserError
+from feelscope.experiment.run import Run
+from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, Story, neutral_hash, read_neutral
+from feelscope.tables import write_csv
+from feelscope.workflows.positive_control import positive_control
+
+NOT_SCORED = "No stories were given, so nothing was scored on held-out topics."
+
+
+def check_directions(
+    directions: str | Path,
+    stories: str | Path | None = None,
+    *,
+    model: str | None = None,
+    runs: Iterable[str | Path] = (),
+    out: str | Path | None = None,
+    layer: int | None = None,
+    neutral: str | Path | None = None,
+    dtype: str = "auto",
+    kernels: str = "auto",
+    max_tokens: int | None = None,
+    force: bool = False,
+) -> Check:
+    """Score a directions file, and write the tables and figures into `out`.
+
+    The positive control is also stored in each of `runs`. `str(result)` is the printed summary.
+    """
+    path, neutral = Path(directions), Path(neutral or DEFAULT_NEUTRAL)
+    found, corpus = Directions.load(path), Corpus(Path(stories)) if stories else None
+    projections = [file for run in runs for file in _projections(Run(run), found, path)]
+    checkpoint = _checkpoint(found, path, model, force)
+    layer = _layer(found, layer, checkpoint.config.num_hidden_layers)
+    encoder = Encoder(checkpoint)
+    scoring = _Scoring(found, corpus, neutral, encoder) if corpus else None
+    neutral_tokens = count_neutral(neutral, encoder)
+    folder = Path(out or path.with_name(f"{path.stem}-check"))
+    folder.mkdir(parents=True, exist_ok=True)
+
+    stored = positive_control(
+        projections, path, dtype=dtype, kernels=kernels, max_tokens=max_tokens
+    )
+    control = next((control for control in stored if control.reader == checkpoint.name), None)
+    prompts = [] if control else measuring.control_prompts(checkpoint)
+    reader = Reader(load_model(checkpoint, dtype=dtype, kernels=kernels), encoder, max_tokens)
+    control = control or measuring.measure_control(reader, found, prompts, checkpoint.name)
+    held_out = scoring.run(reader) if scoring else pd.DataFrame(columns=scores.COLUMNS)
+    spread = _spread(found, layer, reader, neutral, neutral_tokens)
+    check = Check(
+        scores=score_table(found, held_out, control),
+        layer=layer,
+        cosines=pd.DataFrame(scores.cosines(found.at(layer)[0], spread), found.names, found.names),
+        promoted=measuring.promoted_tokens(reader.model, checkpoint.tokenizer, found, layer),
+        control=control,
+        account=scoring.trial.account if scoring else NOT_SCORED,
+        folder=folder,
+    )
+    _save(check)
+    return check
+
+
+class _Scoring:
+    """Making one checks the stories, which needs no weights."""
+
+    def __init__(self, found: Directions, corpus: Corpus, neutral: Path, encoder: Encoder) -> None:
+        self._found, self._corpus, self._rebuild = found, corpus, None
+        self.trial = plan_trial(found, corpus)
+        self._tokens = encoder.count(self._stories())
+        if self.trial.rebuild_on:
+            method = found.metadata.get("method", "")
+            # Under whitening the neutral texts set only the zero and the unit, which no AUC sees.
+            if method == "pca" and found.metadata.get("neutral") != neutral_hash(neutral):
+                raise UserError("To rebuild these directions, pass the --neutral of their build.")
+            self._rebuild = Build(
+                corpus,
+                self.trial.rebuild_on,
+                neutral,
+                encoder,
+                method=method,
+                primary_layer=found.primary_layer or 0,
+                seed=0,
+            )
+            logging.getLogger(__name__).info("The file saw every topic: rebuilding a copy.")
+
+    def run(self, reader: Reader) -> pd.DataFrame:
+        scored = self._rebuild.run(reader) if self._rebuild else self._found
+        readings = measuring.read_held_out(reader, scored, self._stories(), self._tokens)
+        return scores.score(scored, readings)
+
+    def _stories(self) -> Iterator[Story]:
+        return (story for story in self._corpus if story.topic in self.trial.topics)
+
+
+def _projections(run: Run, found: Directions, path: Path) -> list[Path]:
+    files = []
+    for candidate in run.projections() if run.settings else ():
+        with open_projections(candidate) as file:
+            if file.attrs["directions_hash"] == found.hash:
+                files.append(candidate)
+    if not files:
+        raise UserError(
+            f"{run.folder} has no projections on {path}. "
+            f"First run: feelscope project {run.folder} --directions {path}"
+        )
+    return files
+
+
+def _checkpoint(found: Directions, path: Path, model: str | None, force: bool) -> Checkpoint:
+    if not (name := model or found.metadata.get("model")):
+        raise UserError(f"{path} does not record its model. Pass --model.")
+    checkpoint = Checkpoint(name, None if model else found.metadata.get("revision"))
+    config = checkpoint.config
+    found.require_fit(config.num_hidden_layers, config.hidden_size, path, name)
+    if not force:
+        found.require_model(checkpoint.name, checkpoint.revision, path)
+    return checkpoint
+
+
+def _layer(found: Directions, asked: int | None, depth: int) -> int:
+    layers = found.layer_numbers
+    if asked is not None and asked not in layers:
+        raise UserError(f"The directions have no layer {asked}, only {layers}.")
+    nearest = min(layers, key=lambda layer: abs(layer - two_thirds(depth)))
+    return next(layer for layer in (asked, found.primary_layer, nearest) if layer is not None)
+
+
+def _spread(found: Directions, layer: int, reader: Reader, texts: Path, tokens: int) -> np.ndarray:
+    if found.spread is not None:
+        return found.spread[found.layer_numbers.index(layer)]
+    states = reader.tokens(read_neutral(texts), tokens)
+    sums = sum_tokens(pair for pair in states if pair[0] == layer)[layer]
+    return methods.deviations(sums.covariance(EVERYTHING).diagonal()).cpu().numpy()
+
+
+def _save(check: Check) -> None:
+    promoted = [
+        (name, rank, token)
+        for name, tokens in check.promoted.items()
+        for rank, token in enumerate(tokens, 1)
+    ]
+    tables = {
+        "scores": check.scores,
+        "cosines": check.cosines.stack()
+        .rename_axis(["direction", "other"])
+        .reset_index(name="cosine"),
+        "tokens": pd.DataFrame(promoted, columns=["direction", "rank", "token"]),
+    }
+    for name, table in tables.items():
+        write_csv(table, check.folder / f"{name}.csv")
+    (check.folder / "summary.txt").write_text(f"{check}\n", "utf-8")
+    save_figures(check, check.folder)

@@ -1,0 +1,100 @@
+"""`feelscope directions import`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from feelscope.analysis.directions.importing import Vectors, read_vectors
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.directions import Directions
+from feelscope.errors import UserError
+from feelscope.files import exclusive
+from feelscope.settings import require_same
+
+# For each way of counting: the lowest number in use, and the number of the first block's output.
+COUNTINGS = {"blocks": (0, 0), "from-one": (1, 1), "hidden-states": (0, 1)}
+
+
+def import_directions(
+    file: str | Path,
+    *,
+    model: str,
+    counting: str,
+    out: str | Path,
+    names: Sequence[str] | None = None,
+    layers: Sequence[int] | None = None,
+    overwrite: bool = False,
+) -> Directions:
+    """Convert another tool's vectors for `model`, unscaled, and save them as `out`.
+
+    `counting` is how the file, and `layers`, number the layers: "blocks" (from 0, as feelscope
+    does), "from-one", or "hidden-states" (as transformers does, with the embeddings as 0).
+    """
+    file, out = Path(file), Path(out)
+    if counting not in COUNTINGS:
+        raise UserError(f"--counting must be one of {', '.join(COUNTINGS)}, not {counting!r}.")
+    if out.is_dir() or out.resolve() == file.resolve():
+        raise UserError(f"--out must name a new file, such as imported.safetensors, not {out}.")
+    checkpoint = Checkpoint(model)
+    depth, hidden = checkpoint.config.num_hidden_layers, checkpoint.config.hidden_size
+    lowest, first_block = COUNTINGS[counting]
+    numbers = range(lowest, depth + first_block)
+    vectors = read_vectors(file, names, layers, numbers)
+    if other := next((len(v) for v in vectors.values() if len(v) != hidden), None):
+        raise UserError(
+            f"{file} has vectors of {other} numbers, but {model} has a hidden size of {hidden}. "
+            "--model must be the model that they were made for."
+        )
+    blocks = _blocks(vectors, numbers, counting, f"{file} (counted as {counting}, for {model})")
+    metadata = {"model": checkpoint.name, "method": "imported", "source_file": file.name}
+    imported = _assemble(vectors, blocks, metadata | {"counting": counting}, file)
+    with exclusive(out):
+        if out.exists() and not overwrite:
+            stored = Directions.load(out)
+            require_same(_identity(stored), _identity(imported), out)
+        else:
+            imported.save(out)
+    return imported
+
+
+def _blocks(vectors: Vectors, numbers: range, counting: str, what: str) -> dict[int, int]:
+    """The file's own number for each block that it covers. Negative ones count from the end."""
+    blocks: dict[int, int] = {}
+    for own in sorted({layer for layer, _ in vectors}):
+        if own not in numbers and not -len(numbers) <= own < 0:
+            raise UserError(f"{what} names layer {own}, outside {numbers[0]} to {numbers[-1]}.")
+        number = numbers[own] if own < 0 else own
+        if counting == "hidden-states" and number in (numbers[0], numbers[-1]):
+            where = "after the final norm" if number else "the embeddings"
+            logging.getLogger(__name__).warning(
+                "Hidden state %d is %s, not a block's output, and is left out.", own, where
+            )
+        elif blocks.setdefault(number - COUNTINGS[counting][1], own) != own:
+            raise UserError(f"{what} names layer {number} twice, once from the end.")
+    if not blocks:
+        raise UserError(f"{what} has no vector at the output of a block.")
+    return dict(sorted(blocks.items()))
+
+
+def _assemble(
+    vectors: Vectors, blocks: dict[int, int], metadata: dict[str, str], file: Path
+) -> Directions:
+    names = list(dict.fromkeys(name for _, name in vectors))
+    try:
+        rows = [[vectors[own, name] for name in names] for own in blocks.values()]
+        return Directions(names, np.array(rows, np.float32), list(blocks), metadata=metadata)
+    except KeyError as error:
+        layer, name = error.args[0]
+        raise UserError(f"{file} lacks {name!r} at layer {layer}, which others have.") from None
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+
+
+def _identity(directions: Directions) -> dict[str, object]:
+    return {
+        "model": directions.metadata.get("model"),
+        "layers": directions.layers,
+        "directions": directions.hash,
+    }

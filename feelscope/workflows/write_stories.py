@@ -1,0 +1,139 @@
+"""`feelscope directions stories`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feelscope.engine.generation.backends import BackendSpec
+from feelscope.engine.generation.base import Sampling, generate
+from feelscope.errors import UserError
+from feelscope.experiment.story_writer import Generate, Slot, Writer, plan, read_list
+from feelscope.files import Journal, atomic_path, digest, exclusive, json_line
+from feelscope.resources import DATA
+from feelscope.settings import require_format, require_same
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Written:
+    stories_file: Path
+    neutral_file: Path | None
+    stories: int
+    neutral: int
+    planned: int
+    dropped: dict[str, int]  # attempts, by reason
+
+
+def write_stories(
+    *,
+    model: str,
+    out: str | Path,
+    feelings: str | Path | Sequence[str] | None = None,
+    topics: str | Path | Sequence[str] | None = None,
+    per_topic: int = 4,
+    neutral: int = 50,
+    backend: str = "auto",
+    base_url: str | None = None,
+    temperature: float = 1.0,
+    max_new_tokens: int = 512,
+    seed: int = 0,
+    dtype: str = "auto",
+    concurrency: int | None = None,
+    overwrite: bool = False,
+) -> Written:
+    """Have `model` write `per_topic` stories for each feeling and topic, and neutral dialogues.
+
+    Calling it again asks only for what is missing, so the lists and the counts may grow.
+    """
+    out = Path(out)
+    if out.suffix != ".jsonl" or out.is_dir():
+        raise UserError(f"--out must name a .jsonl file, such as stories.jsonl, not {out}.")
+    slots = plan(
+        read_list(DATA / "stories/feelings.txt" if feelings is None else feelings, "feelings"),
+        read_list(DATA / "stories/topics.txt" if topics is None else topics, "topics"),
+        per_topic,
+        neutral,
+    )
+    claude = backend == "anthropic" or (backend == "auto" and model.startswith("claude-"))
+    spec = None if claude else BackendSpec(model, backend, dtype, base_url, concurrency=concurrency)
+    sampling, journal = Sampling(temperature, max_new_tokens), Journal(out.with_suffix(".journal"))
+    writer = Writer(journal, sampling, seed)
+    settings = spec.settings() if spec else {"model": model, "backend": "anthropic"}
+    settings |= {"sampling": sampling.to_record(), "seed": seed, "prompts": digest(writer.prompts)}
+    neutral_file = out.with_suffix(".neutral.jsonl")
+    with exclusive(out):
+        resumed = not overwrite and _resume(journal, writer, settings, [out, neutral_file])
+        if writer.open_slots(slots):
+            opened = _local_or_hosted(spec) if spec else _claude(model, base_url, concurrency)
+            with opened as ask:
+                if not resumed:  # only now, so that a missing key or model loses nothing
+                    _save(journal.path, [{"format": FORMAT, "settings": settings}])
+                writer.write(slots, ask)
+        stories, dialogues = (_records(slots, writer, model, kind) for kind in (True, False))
+        dropped = Counter(why for slot in slots for why in writer.dropped.get(slot.key, ()))
+        if stories:
+            _save(out, stories)
+        if dialogues:
+            _save(neutral_file, dialogues)
+    if writer.failed:
+        raise UserError(
+            f"{len(writer.failed)} of {len(slots)} requests failed, and the same command asks for "
+            f"them again. The first: {next(iter(writer.failed.values()))}"
+        )
+    if not stories:
+        raise UserError(f"Every story was dropped: {dict(dropped)}. They are in {journal.path}.")
+    saved = neutral_file if dialogues else None
+    return Written(out, saved, len(stories), len(dialogues), len(slots), dict(dropped))
+
+
+def _resume(
+    journal: Journal, writer: Writer, settings: dict[str, Any], outputs: list[Path]
+) -> bool:
+    records = iter(journal)
+    header = next(records, None)
+    if header is None:
+        if existing := next((path for path in outputs if path.exists()), None):
+            raise UserError(
+                f"{existing} exists, with no {journal.path.name} to resume from. "
+                "Choose another --out, or pass --overwrite to replace it."
+            )
+        return False
+    require_format(header.get("format"), FORMAT, journal.path)
+    require_same(header["settings"], settings, outputs[0])
+    for record in records:
+        writer.note(record)
+    return True
+
+
+@contextmanager
+def _local_or_hosted(spec: BackendSpec) -> Iterator[Generate]:
+    with spec.open() as backend:
+        yield partial(generate, backend)
+
+
+@contextmanager
+def _claude(model: str, base_url: str | None, concurrency: int | None) -> Iterator[Generate]:
+    from feelscope.experiment.judges.claude import Claude
+
+    claude = Claude(model, base_url=base_url, concurrency=concurrency or 8)
+    with claude.client:
+        yield claude.generate
+
+
+def _records(slots: list[Slot], writer: Writer, model: str, stories: bool) -> list[dict[str, Any]]:
+    return [
+        ({"emotion": slot.feeling} if stories else {})
+        | {"topic": slot.topic, "text": writer.kept[slot.key], "written_by": model}
+        for slot in slots
+        if slot.key in writer.kept and bool(slot.feeling) == stories
+    ]
+
+
+def _save(path: Path, records: list[dict[str, Any]]) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(b"".join(map(json_line, records)))
