@@ -6,12 +6,13 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from feelscope.errors import UserError
 
+LOCK = ".lock"
 TEMPORARY = ".*.partial"
 
 Paths = str | Path | Iterable[str | Path]
@@ -67,7 +68,7 @@ def exclusive(path: Path, *, shared: bool = False) -> Iterator[None]:
 
     Holders that all pass `shared` admit each other, and nobody else.
     """
-    lock = path / ".lock" if path.is_dir() else path.with_name(f".{path.name}.lock")
+    lock = path / LOCK if path.is_dir() else path.with_name(f".{path.name}.lock")
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("a+") as handle:
         try:
@@ -84,9 +85,19 @@ def locked_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
     """Make a folder if need be, and hold `exclusive` on it."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, but the output must be a folder.")
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, shared=shared):
-        yield
+        try:
+            yield
+        except UserError:
+            # A refused command leaves no empty folders, unless others may be about to use them.
+            if new and not shared and [path.name for path in folder.iterdir()] == [LOCK]:
+                (folder / LOCK).unlink()
+                with suppress(OSError):
+                    for path in new:
+                        path.rmdir()
+            raise
 
 
 class Journal:

@@ -1,16 +1,21 @@
 import functools
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the GPU tests do without it
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

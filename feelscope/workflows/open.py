@@ -1,5 +1,6 @@
 """`feelscope.open`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import xarray
@@ -17,10 +18,12 @@ def open(path: str | Path) -> xarray.Dataset:
     file = find_projections(Path(path))
     with open_projections(file):  # for its messages
         pass
-    dataset = xarray.open_dataset(
-        file, engine="h5netcdf", cache=False, driver_kwds={"locking": False}
-    )
-    return dataset.set_coords(list(COLUMNS))
+    handles = ExitStack()
+    raw = handles.enter_context(file.open("rb"))
+    stored = handles.enter_context(xarray.open_dataset(raw, engine="h5netcdf", cache=False))
+    dataset = stored.set_coords(list(COLUMNS))
+    dataset.set_close(handles.close)
+    return dataset
 
 
 def find_projections(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """The projections file: written once from its blocks, in a form that xarray opens."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,11 +30,11 @@ AXES = {
 def open_projections(path: Path) -> Iterator[h5py.File]:
     if not path.is_file():
         raise UserError(f"There is no projections file at {path}.")
-    try:
-        file = h5py.File(path, "r", locking=False)  # it never changes; shared disks lack locks
-    except OSError as error:
-        raise UserError(f"{path} is not an HDF5 file ({error}).") from error
-    with file:
+    if not h5py.is_hdf5(path):
+        raise UserError(f"{path} is not an HDF5 file.")
+    # Through a Python file HDF5 takes no lock, which shared disks may lack. `locking=False` would
+    # clash with any handle that the caller has open on the same file.
+    with path.open("rb") as raw, h5py.File(raw) as file:
         if "projections" not in file:
             raise UserError(f"{path} is not a projections file.")
         require_format(file.attrs.get("format"), FORMAT, path)
@@ -57,14 +58,45 @@ def write_projections(shelf: Shelf, path: Path) -> None:
     """Merge a full shelf, holding one block in memory at a time."""
     with (
         atomic_path(path) as temporary,
-        # Through a Python file, a full disk is an OSError; HDF5's own driver may crash on closing.
-        temporary.open("wb+") as raw,
+        ShieldedFile(temporary, "w+") as raw,
         h5py.File(raw, "w", rdcc_nbytes=CACHE_BYTES) as file,
     ):
         datasets = _create(file, shelf.plan)
         start = 0
         for block in shelf.plan.blocks:
             start = _append(datasets, shelf.read(block), start)
+            if raw.error:
+                break
+
+
+class ShieldedFile(io.FileIO):
+    """Holds back a write error, such as a full disk, until HDF5 has closed the file.
+
+    Once HDF5 has seen a write fail, it crashes the process as it cleans up.
+    """
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data)
+        try:
+            while left:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error.with_traceback(None)
+            return 0
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self.error:
+            raise self.error
 
 
 def _create(file: h5py.File, plan: Plan) -> dict[str, h5py.Dataset]:

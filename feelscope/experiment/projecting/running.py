@@ -15,7 +15,7 @@ from feelscope.engine.loading import load_model
 from feelscope.engine.taps import Probe
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
-from feelscope.experiment.projecting.job import Job
+from feelscope.experiment.projecting.job import Job, Kind
 from feelscope.experiment.projecting.projector import Projector, Task, reproject
 from feelscope.experiment.projecting.reader import Reader
 from feelscope.experiment.projecting.stream import store, stream
@@ -65,7 +65,7 @@ def _require_disk(jobs: list[Job]) -> None:
         folder = job.layout.folder
         disk = folder.stat().st_dev
         # Projections stand twice: in their blocks and in the merged file.
-        kinds = ("projections", "projections", "states", "tokens")
+        kinds: list[Kind] = ["projections", "projections", "states", "tokens"]
         needed[disk] = needed.get(disk, 0) + sum(map(job.bytes_to_write, kinds))
         if needed[disk] > (free := shutil.disk_usage(folder).free):
             raise UserError(

@@ -17,7 +17,7 @@ def stream(projector: Projector, tasks: Iterator[Task], advance: Advance) -> Non
 
     def prepare_next() -> Prepared | None:
         task = next(tasks, None)
-        return task and projector.prepare(task)
+        return None if task is None else projector.prepare(task)
 
     def finish(task: Task, wait: Callable[[], Done]) -> None:
         store(task, wait())

@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.errors import UserError
+
+fragments = ["<end_of_turn>", "<start_of_turn>", "<bos>", "<end_of", " ", "\n", "hello", "😭", "é"]
+texts = st.lists(st.sampled_from(fragments) | st.text(max_size=3), max_size=8).map("".join)
+
+
+@pytest.fixture(scope="module")
+def chat(tiny):
+    return Chat(Checkpoint(tiny("gemma3")))
+
+
+@given(batch=st.lists(texts, max_size=4))
+def test_tokenising_turn_by_turn_equals_tokenising_whole(chat, batch):
+    assert chat.encode(batch) == [chat.tokenizer.encode(x, add_special_tokens=False) for x in batch]
+
+
+@given(text=texts)
+def test_pieces_spell_the_text(chat, text):
+    ids = chat.encode([text + "."])[0]
+    assert len(chat.pieces(ids)) == len(ids)
+    assert "".join(chat.pieces(ids)) == text + "."
+
+
+def test_there_is_one_bos(chat):
+    bos = chat.tokenizer.bos_token_id
+    assert chat.tokenizer.encode("hello")[0] == bos  # so both would add one
+    assert chat.prompt_ids([("user", "hello")]).count(bos) == 1
+
+
+def test_trailing_whitespace_and_stop_tokens_are_trimmed(chat):
+    text, padded = chat.encode([" hello 😭", " hello 😭 \n<end_of_turn>"])
+    assert chat.trim(padded) == text
+    assert chat.trim(padded[len(text) :]) == []
+
+
+def test_a_dropped_system_message_is_refused(tiny):
+    checkpoint = Checkpoint(tiny("llama"))
+    checkpoint.tokenizer.chat_template = "{{ messages[-1].content }}"
+    with pytest.raises(UserError, match="drops its system message"):
+        Chat(checkpoint).render([("system", "be calm"), ("user", "hello")])

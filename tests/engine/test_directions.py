@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+
+from feelscope.engine.directions import Directions
+from feelscope.engine.steering import load_interventions, make_intervention, save_interventions
+from feelscope.errors import UserError
+from support.projecting import write_directions
+
+
+def full_set():
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    rng = np.random.default_rng(0)
+    return Directions(
+        ["calm", "désespéré"],
+        normal(2, 2, 8),
+        layers=[5, 3],
+        center=normal(2, 8),
+        steering=normal(2, 2, 8),
+        null=normal(7, 8),
+        primary_layer=3,
+        null_steering=normal(2, 3, 8),
+        spread=np.exp(3 * normal(2, 8)),
+        metadata={"model": "org/Model", "revision": "abc"},
+    )
+
+
+def test_a_set_survives_its_file(tmp_path):
+    before = full_set()
+    before.save(tmp_path / "set")
+    after = Directions.load(tmp_path / "set")
+    assert after.hash == before.hash
+    for name in ("names", "layers", "steering", "null_steering", "spread", "metadata"):
+        np.testing.assert_equal(getattr(after, name), getattr(before, name))
+
+
+def test_the_hash_follows_tensors_and_names_not_bytes(tmp_path):
+    def hashed(**options):
+        return Directions.load(write_directions(tmp_path / "set", count=2, **options)).hash
+
+    assert hashed() == hashed(metadata={"format": "pt", "note": "saved again"})
+    others = [
+        hashed(seed=1),
+        hashed(metadata={"names": '["d1", "d0"]'}),
+        hashed(center=np.ones((4, 48), np.float32)),
+        hashed(metadata={"layers": "[1, 2, 3, 4]"}),
+    ]
+    assert len({hashed(), *others}) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"directions": np.ones((4, 48), np.float32)}, r"shape \[4, 48\]"),
+        ({"directions": np.full((4, 24, 48), np.nan, np.float32)}, "NaN"),
+        ({"center": np.ones(48, np.float32)}, "`center` has the shape"),
+        ({"null": np.ones((5, 48), np.float32)}, "primary_layer"),
+        ({"metadata": {"names": '["one"]'}}, "24 different names"),
+        ({"metadata": {"names": "calm,sad"}}, "must be JSON"),
+        ({"metadata": {"layers": "[0, 0, 1, 2]"}}, "4 different whole numbers"),
+        ({"metadata": {"format": "2"}}, "Upgrade feelscope"),
+    ],
+)
+def test_a_faulty_file_is_named_with_its_fault(tmp_path, options, message):
+    with pytest.raises(UserError, match=f"set.safetensors.*{message}"):
+        Directions.load(write_directions(tmp_path / "set.safetensors", **options))
+
+
+def test_which_models_count_as_the_same():
+    directions = full_set()
+    directions.require_model("/models/model", "local-1", "it")
+    directions.require_model("elsewhere/renamed", "abc", "it")
+    with pytest.raises(UserError, match="--force"):
+        directions.require_model("org/Model-it", "def", "it")
+
+
+def test_strength_one_adds_the_steering_vector_as_stored():
+    directions, state = full_set(), torch.randn(4, 8)
+    moved = make_intervention("add", directions, "calm", 3, 1).apply(state) - state
+    np.testing.assert_allclose(moved, np.tile(directions.steering[1, 0], (4, 1)), atol=1e-6)
+
+
+def test_a_clamp_holds_the_reading_also_after_saving(tmp_path):
+    directions = full_set()
+    save_interventions([make_intervention("clamp", directions, "calm", 3, 2.5)], tmp_path / "x")
+    (clamp,) = load_interventions(tmp_path / "x")
+    held = clamp.apply(torch.randn(4, 8)).numpy()
+    readings = (held - directions.center[1]) @ directions.directions[1, 0]
+    np.testing.assert_allclose(readings, 2.5, atol=1e-4)
+
+
+def test_a_shuffled_vector_has_the_feelings_standardised_length():
+    directions = full_set()
+    vector = make_intervention("add", directions, "shuffled-2:calm", 3, 1).vector.numpy()
+    own, shuffled, spread = (
+        directions.steering[1, 0],
+        directions.null_steering[1, 1],
+        directions.spread[1],
+    )
+    assert np.linalg.norm(vector / spread) == pytest.approx(np.linalg.norm(own / spread), rel=1e-5)
+    assert np.corrcoef(vector, shuffled)[0, 1] == pytest.approx(1)

@@ -1,0 +1,42 @@
+from types import SimpleNamespace
+
+import pytest
+
+import feelscope
+from support.projecting import random_chats, write_directions, write_lines
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Two two-turn conversations to a block."""
+    monkeypatch.setattr("feelscope.experiment.projecting.source.BLOCK_ROWS", 4)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The ids of the conversations that have gone through a model in this process."""
+    from feelscope.experiment.projecting.projector import Projector
+
+    seen, launch = [], Projector.launch
+
+    def counted(self, prepared, *rest):
+        seen.extend(conversation.id for conversation in prepared.task.block.conversations)
+        return launch(self, prepared, *rest)
+
+    monkeypatch.setattr(Projector, "launch", counted)
+    return seen
+
+
+@pytest.fixture
+def job(tiny, tmp_path, small_blocks):
+    """Eight conversations in four blocks. `job.project(...)` changes any argument."""
+    job = SimpleNamespace(records=random_chats(8), model=tiny("gemma3"), out=tmp_path / "out")
+    job.source = write_lines(tmp_path / "chats.jsonl", job.records)
+    job.directions = write_directions(tmp_path / "set.safetensors")
+
+    def project(**changes):
+        usual = {"sources": job.source, "directions": job.directions, "dtype": "float32"}
+        return feelscope.project(**(usual | {"model": job.model, "out": job.out} | changes))
+
+    job.project = project
+    return job
