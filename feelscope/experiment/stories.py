@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,16 +99,19 @@ def neutral_hash(path: Path) -> str:
 
 
 def _text(record: Record, key: str, place: str) -> str:
-    text = text_of(record.get(key), f"`{key}`", place).strip()
+    if key not in record:
+        found = ", ".join(repr(field[:30]) for field in list(record)[:6])
+        raise UserError(f"{place}: `{key}` is missing. The fields or headings are: {found}.")
+    text = text_of(record[key], f"`{key}`", place).strip()
     if not text:
         raise UserError(f"{place}: `{key}` is empty.")
     return text
 
 
 def _name(record: Record, key: str, place: str) -> str:
-    name = _label(_text(record, key, place))
-    if not name.isprintable():
-        raise UserError(f"{place}: `{key}` holds a control character: {name!r}.")
+    name = label(_text(record, key, place))
+    if not name or not name.isprintable():
+        raise UserError(f"{place}: `{key}` is not a name: {record[key][:40]!r}.")
     return name
 
 
@@ -115,10 +119,10 @@ def _topic(record: Record, texts: list[str], place: str) -> str:
     topic = record.get("topic")
     if isinstance(topic, int | float):
         return str(topic)
-    title = "" if topic is None else _label(text_of(topic, "`topic`", place))
+    title = "" if topic is None else label(text_of(topic, "`topic`", place))
     return title or f"{UNTITLED}{int(digest(texts), 16) % UNTITLED_PARTS}"
 
 
-def _label(text: str) -> str:
-    """Spreadsheets capitalise and pad some cells and not others."""
-    return " ".join(text.lower().split())
+def label(text: str) -> str:
+    """A feeling or a topic, however it was capitalised, padded or ended."""
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(". ")

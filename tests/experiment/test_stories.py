@@ -13,7 +13,7 @@ CALM = {"emotion": "calm", "topic": 7, "text": "Still, quiet."}
 
 
 def test_a_spreadsheets_file_is_the_same_corpus(tmp_path):
-    table = 'Emotion;Topic;Text\r\nSad ;The  sea;"He said ""no"";\r\nshe left."\r\n;;\r\n'
+    table = 'Emotion;Topic;Text\r\nＳad ;The  sea.;"He said ""no"";\r\nshe left."\r\n;;\r\n'
     (tmp_path / "s.csv").write_bytes(f"{table}calm;7;Still, quiet. \r\n".encode("utf-8-sig"))
     clean = Corpus(write_lines(tmp_path / "s.jsonl", [SAD, CALM]))
     assert Corpus(tmp_path / "s.csv").hash == clean.hash
@@ -36,7 +36,7 @@ def test_a_pair_stays_together_and_takes_the_files_name(tmp_path):
         ([SAD, SAD], "only one feeling"),
         ([SAD, {"text": "x"}], "line 2: `emotion` is missing"),
         ([SAD, CALM | {"text": " "}], "line 2: `text` is empty"),
-        ([SAD, CALM | {"emotion": "a\x1b[2J"}], "line 2: `emotion` holds a control"),
+        ([SAD, CALM | {"emotion": "a\x1b[2J"}], "line 2: `emotion` is not a name"),
         ([{"positive": "x"}], "line 1: `negative` is missing"),
         ([SAD, {"positive": "x", "negative": "y"}], "line 2: a file holds either"),
     ],

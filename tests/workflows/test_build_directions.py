@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from feelscope.analysis.directions.labels import Shuffler
 from feelscope.cli.main import main
 from feelscope.engine.directions import Directions
+from feelscope.engine.model import Model
 from feelscope.errors import UserError
 from feelscope.workflows.build_directions import build_directions
 from support.corpus import LETTERS, TOPICS, neutral_texts, planted_stories, write_lines
@@ -138,6 +139,31 @@ def test_two_processes_build_equal_files(build, tiny, tmp_path):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_array_equal(ours[name], theirs[name])
+
+
+@pytest.mark.parametrize(("first", "resumes"), [({}, True), ({"seed": 1}, False)])
+def test_a_stopped_build_carries_on_only_from_its_own_sums(
+    build, tmp_path, monkeypatch, first, resumes
+):
+    run, packs, stop_at = Model.run, [], [None]
+
+    def counted(model, pack):
+        packs.append(pack)
+        for layer, states in run(model, pack):
+            if (len(packs), layer) == stop_at[0]:
+                raise KeyboardInterrupt
+            yield layer, states
+
+    monkeypatch.setattr(Model, "run", counted)
+    monkeypatch.setattr("feelscope.analysis.directions.snapshots.SECONDS_BETWEEN", 0)
+    whole, needed = build(out="whole", max_tokens=300), len(packs)
+    stop_at[0] = needed + 3, 2
+    with pytest.raises(KeyboardInterrupt):
+        build(max_tokens=300, **first)
+    packs.clear()
+    assert build(max_tokens=300).hash == whole.hash
+    assert len(packs) == needed - 2 * resumes
+    assert not list(tmp_path.glob("*.sums"))
 
 
 def test_a_rerun_changes_nothing_and_other_settings_are_refused(build, tiny, tmp_path):

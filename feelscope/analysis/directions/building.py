@@ -3,6 +3,7 @@
 The two passes each keep a [hidden, hidden] sum for every layer, but never at the same time.
 """
 
+import itertools
 import json
 import logging
 from collections import defaultdict
@@ -25,6 +26,7 @@ from feelscope.analysis.directions.labels import (
     Labels,
 )
 from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.analysis.directions.snapshots import Snapshots
 from feelscope.analysis.directions.sums import Sums
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
@@ -72,8 +74,8 @@ class Build:
         self.story_tokens = encoder.count(self._stories())
         self.neutral_tokens = count_neutral(neutral, encoder)
 
-    def run(self, reader: Reader) -> Directions:
-        sums = self._sum_stories(reader)
+    def run(self, reader: Reader, snapshots: Snapshots | None = None) -> Directions:
+        sums = self._sum_stories(reader, snapshots)
         vectors = [self._vectors(sums.pop(layer), layer) for layer in sorted(sums)]
         neutral = sum_tokens(reader.tokens(read_neutral(self.neutral), self.neutral_tokens))
         layers = [self._finish(found, neutral.pop(n)) for n, found in enumerate(vectors)]
@@ -102,15 +104,22 @@ class Build:
     def _stories(self) -> Iterator[Story]:
         return (story for story in self.corpus if story.topic in self.topics)
 
-    def _sum_stories(self, reader: Reader) -> dict[int, Sums]:
+    def _sum_stories(self, reader: Reader, snapshots: Snapshots | None) -> dict[int, Sums]:
         sums: dict[int, Sums] = defaultdict(lambda: Sums(products=self.whitens))
+        unread, tokens = self._stories(), self.story_tokens
+        done = snapshots.restore(sums, reader.model.device) if snapshots else 0
+        for story, ids in reader.encoder(itertools.islice(unread, done)):
+            self.labels.membership([story])  # brings the shuffles to where they were
+            tokens -= len(ids)
         # Only the primary layer needs every shuffle.
         few = self.labels.block(FIRST_SHUFFLE + self.labels.steering_shuffles).start
-        for stories, layers in reader.means(self._stories(), self.story_tokens):
+        for stories, layers in reader.means(unread, tokens):
             membership = self.labels.membership(stories).to(reader.model.device)
             for layer, means in layers:
                 groups = None if layer == self.primary_layer else few
                 sums[layer].add(means, membership[:, :groups])
+            if snapshots:
+                snapshots.offer(sums)
         return sums
 
     def _vectors(self, sums: Sums, layer: int) -> Vectors:

@@ -7,7 +7,7 @@ from typing import Any
 
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
-from feelscope.experiment.stories import UNTITLED, Corpus
+from feelscope.experiment.stories import UNTITLED, Corpus, label
 
 HELD_OUT_SHARE = 0.25
 
@@ -22,7 +22,7 @@ class Trial:
 
 
 def plan_trial(directions: Directions, corpus: Corpus) -> Trial:
-    if not {name.lower() for name in directions.names} & set(corpus.names):
+    if not set(map(label, directions.names)) & set(corpus.names):
         raise UserError(
             f"{corpus.path} has texts for none of these directions. It has "
             f"{', '.join(corpus.names[:8])}; they are {', '.join(directions.names[:8])}."

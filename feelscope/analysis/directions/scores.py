@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.stats import rankdata
 
 from feelscope.engine.directions import Directions
+from feelscope.experiment.stories import label
 
 MIN_AUC = 0.8
 MIN_STABILITY = 0.5
@@ -41,7 +42,7 @@ def score(directions: Directions, readings: Readings) -> pd.DataFrame:
     sides = np.array([side for _, side in readings.labels])
     rows = []
     for column, name in enumerate(directions.names):
-        own = feelings == name.lower()
+        own = feelings == label(name)
         # A story is set against all the others; one side of a pair, against the other side.
         compared = own | (sides == 0)
         positive = (own & (sides >= 0))[compared]
