@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from feelscope.engine.generation.base import Dialogue, Failure, Request, Sampling, T
 from feelscope.errors import UserError
@@ -15,9 +15,10 @@ from feelscope.files import digest
 
 ID_PREFIX = "rollout-"
 
+OnReply = Callable[[Sampled], None]
 
-@dataclass(frozen=True)
-class Played:
+
+class Played(NamedTuple):
     """A conversation as far as it got, and what stopped it if it is short of its turns."""
 
     conversation: Conversation
@@ -64,13 +65,15 @@ class Script:
             "from_turn": self.from_turn,
         }
 
-    def starter(self, number: int) -> Callable[[], Dialogue[Played]]:
+    def starter(
+        self, number: int, on_reply: OnReply | None = None
+    ) -> Callable[[], Dialogue[Played]]:
         """What starts rollout `number`, counted from 1. It is small enough to send to a worker."""
         protocol = replace(self.protocol, opening=_in_turn(self.protocol.opening, number))
         own = replace(self, protocol=protocol, leads=_in_turn(self.leads, number))
-        return partial(own._dialogue, number)
+        return partial(own._dialogue, number, on_reply)
 
-    def _dialogue(self, number: int) -> Dialogue[Played]:
+    def _dialogue(self, number: int, on_reply: OnReply | None) -> Dialogue[Played]:
         conversation = self._begin(number)
         messages = conversation.messages
         for turn in range(self.from_turn, self.protocol.turns + 1):
@@ -92,6 +95,8 @@ class Script:
             conversation.sampled[turn] = Sampled(
                 outcome.prompt_ids, outcome.reply_ids, outcome.cut, outcome.provider
             )
+            if on_reply:
+                on_reply(conversation.sampled[turn])
         return Played(conversation)
 
     def _begin(self, number: int) -> Conversation:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from feelscope.engine.generation.backends import BackendSpec, LoadedModel
 from feelscope.engine.generation.base import Sampling
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
+from feelscope.experiment.conversations import Sampled
 from feelscope.experiment.openings import read_leads
 from feelscope.experiment.protocols import load_protocol
 from feelscope.experiment.records import text_of
@@ -90,12 +92,11 @@ def rollout(
         store = stack.enter_context(
             rollout_store(run, settings, interventions, overwrite=overwrite)
         )
-        failures = []
-        if len(store.missing):
-            loaded = loaded or stack.enter_context(LoadedModel())
-            starts = (script.starter(int(number)) for number in store.missing)
-            played = loaded.converse(spec, replicas, interventions, starts, len(store.missing))
-            failures = _keep(stack.enter_context(closing(played)), store, rules.name)
+        loaded = loaded or stack.enter_context(LoadedModel())
+        converse = partial(loaded.converse, spec, replicas, interventions)
+        failures = (
+            _play(script, store, converse, not replicas.uses_ray) if store.missing.size else []
+        )
         store.put_in_order()
     if failures:
         raise UserError(
@@ -131,6 +132,7 @@ def _interventions(
         return []
     from feelscope.experiment.interventions import parse_interventions  # imports torch
 
+    steer, clamp = ([texts] if isinstance(texts, str) else texts for texts in (steer, clamp))
     return parse_interventions(steer, clamp, spec.checkpoint)
 
 
@@ -144,21 +146,34 @@ def _source(spec: BackendSpec) -> dict[str, str]:
     return {"base_url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"}
 
 
-def _keep(rollouts: Iterable[Played], store: RolloutStore, name: str) -> list[str]:
+def _play(
+    script: Script,
+    store: RolloutStore,
+    converse: Callable[..., Generator[Played, None, None]],
+    in_process: bool,
+) -> list[str]:
     """Store each finished conversation at once, and return what went wrong with the others."""
-    failures, cut = [], 0
-    with progress(f"Rollouts of {name}", len(store.missing)) as advance:
-        for played in rollouts:
-            conversation, failure = played.conversation, played.failure
-            replies = conversation.sampled.values()
-            if failure and not failure.context_full:
-                failures.append(f"{conversation.id}, at {failure.reason}")
-            else:
-                store.add(conversation)
-                cut += sum(reply.cut for reply in replies)
-                if failure:
-                    log.warning("%s ends early, before %s.", conversation.id, failure.reason)
-            advance(tokens=sum(len(reply.reply_ids or ()) for reply in replies))
+    failures, cut, count = [], 0, len(store.missing)
+    turns = script.protocol.turns - script.from_turn + 1
+    with progress(f"Rollouts of {script.protocol.name}", count * turns) as advance:
+
+        def show(reply: Sampled) -> None:
+            advance(tokens=len(reply.reply_ids or ()))
+
+        starts = (script.starter(int(n), show if in_process else None) for n in store.missing)
+        with closing(converse(starts, count)) as rollouts:
+            for conversation, failure in rollouts:
+                replies = conversation.sampled.values()
+                if failure and not failure.context_full:
+                    failures.append(f"{conversation.id}, at {failure.reason}")
+                else:
+                    store.add(conversation)
+                    cut += sum(reply.cut for reply in replies)
+                    if failure:
+                        log.warning("%s ends early, before %s.", conversation.id, failure.reason)
+                for reply in () if in_process else replies:  # a worker reports only at the end
+                    show(reply)
+                advance(turns - len(replies))
     if cut:
         log.warning("%d replies reached the token cap, and are marked as cut.", cut)
     return failures

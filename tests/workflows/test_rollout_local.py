@@ -1,12 +1,16 @@
 """Rollouts from a tiny model, through the transformers back end."""
 
+import h5py
+import numpy as np
 import pytest
 import ray
 
 from feelscope.engine.generation.backends import BackendSpec, LoadedModel
 from feelscope.errors import UserError
+from feelscope.workflows.project import project
 from feelscope.workflows.rollout import rollout
-from support.generation import DIRECTIONS, greedy_reference
+from support.generation import DIRECTIONS, greedy_reference, plain_hook
+from support.reference import reference_model, reference_states
 from support.tiny import REWRITING_TEMPLATE, make_tokenizer
 
 
@@ -91,3 +95,19 @@ def test_rollouts_take_the_openings_of_a_pool_in_turn(play, tmp_path):
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
     run = play(protocol="prompts-3", prompts="prompts.txt", rollouts=3, max_new_tokens=1)
     assert [c.messages[0].content for c in run.conversations()] == ["One", "Two", "One"]
+
+
+def test_project_reads_a_steered_run_as_the_hooked_reference_does(play, tiny):
+    run = play(steer="a:b.safetensors:calm:1:0.5", clamp="a:b.safetensors:desperate:2:20")
+    [path] = project(run.folder, directions="a:b.safetensors", dtype="float32")
+    hooks = {1: plain_hook("add", "calm", 1, 0.5), 2: plain_hook("clamp", "desperate", 2, 20)}
+
+    def steer(layer, state):
+        return hooks[layer](None, None, state) if layer in hooks else state
+
+    with h5py.File(path) as file:
+        got = file["projections"][2, 0]
+    prompt = next(run.conversations()).sampled[3].prompt_ids
+    states = reference_states(reference_model(tiny("gemma4")), prompt, steer)[:, -1].numpy()
+    want = np.einsum("lh,lkh->lk", states - DIRECTIONS.center, DIRECTIONS.directions)
+    assert got == pytest.approx(want, abs=1e-3) and got[2, 1] == pytest.approx(20, abs=1e-3)

@@ -65,10 +65,10 @@ class Row:
             return int(logits.argmax())
         if self.random is None:
             self.random = torch.Generator(logits.device).manual_seed(self.seed)
-        # A race of exponentials. Unlike a search of the running sum, it is hardly ever swayed by
-        # the rounding that differs from batch to batch.
-        noise = torch.empty_like(logits).exponential_(generator=self.random)
-        return int(((logits / self.temperature).softmax(-1) / noise).argmax())
+        # The Gumbel-max trick. Unlike a search of the running sum of probabilities, it is hardly
+        # ever swayed by the rounding that differs from batch to batch.
+        noise = torch.empty_like(logits).exponential_(generator=self.random).log_()
+        return int((logits - self.temperature * noise).argmax())
 
 
 class Batcher:

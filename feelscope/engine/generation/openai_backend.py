@@ -29,8 +29,8 @@ CONTEXT_ERROR = re.compile(r"context[ _](length|window|size)|max_model_len", re.
 def server_url(base_url: str | None) -> str:
     """The server that is meant: the given one, else $OPENAI_BASE_URL, else OpenRouter."""
     url = (base_url or os.environ.get("OPENAI_BASE_URL") or OPENROUTER).rstrip("/")
-    if not re.match(r"https?://[^/]", url):
-        raise UserError(f"The base URL must start with http:// or https://, but is {url!r}.")
+    if not re.fullmatch(r"https?://([^/\s]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", url):
+        raise UserError(f"The base URL must look like http://localhost:8000/v1, but is {url!r}.")
     return url
 
 
@@ -63,6 +63,8 @@ class OpenAIBackend(Backend):
         self._key = os.environ.get(self._key_name, "").strip()
         if not self._key and self._host in ("openrouter.ai", "api.openai.com"):
             raise UserError(f"Set {self._key_name} to use {self.url}.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{self._key_name} holds a character that no key has. Copy it again.")
         self._client = openai.OpenAI(
             base_url=self.url,
             api_key=self._key or "none",
@@ -191,4 +193,5 @@ def _read_reply(body: Any) -> Reply:
         raise ServerError(200, choice["message"].get("refusal") or "an empty reply", in_body=True)
     # Half of an emoji, cut off by the cap, cannot be written as UTF-8.
     text = text.encode(errors="replace").decode()
-    return Reply(text, cut=finish == "length", provider=body.get("provider"))
+    provider = body["provider"] if isinstance(body.get("provider"), str) else None
+    return Reply(text, cut=finish == "length", provider=provider)

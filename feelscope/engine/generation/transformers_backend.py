@@ -1,6 +1,7 @@
 """Generation with transformers' own layers, in this process."""
 
 import gc
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, default_device
@@ -63,6 +65,11 @@ def _load(checkpoint: Checkpoint, dtype: str) -> Any:
     kinds = set(getattr(checkpoint.config, "layer_types", None) or [])
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise UserError(f"{checkpoint.name} has {min(others)} layers: use --backend vllm.")
+    if "longrope" in str(getattr(checkpoint.config, "rope_parameters", "")):
+        # Its frequencies follow the longest row of the batch.
+        raise UserError(f"{checkpoint.name} uses LongRoPE: use --backend vllm.")
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,

@@ -122,6 +122,24 @@ def test_concurrency_is_reached_and_never_passed():
     assert server.most_open == 3
 
 
-def test_a_url_without_a_scheme_is_explained():
-    with pytest.raises(UserError, match="must start with http"):
-        OpenAIBackend("m", base_url="127.0.0.1:8000/v1")
+@pytest.mark.parametrize("url", ["127.0.0.1:8000/v1", "http://127.0.0.1:port/v1", "http://[::1/v1"])
+def test_a_mistyped_url_is_explained(url):
+    with pytest.raises(UserError, match="must look like"):
+        OpenAIBackend("m", base_url=url)
+
+
+def test_a_key_pasted_with_curly_quotes_is_explained(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "“sk-secret”")
+    with openai_server() as server, pytest.raises(UserError, match="OPENAI_API_KEY holds"):
+        ask(server)
+
+
+def test_a_model_with_no_reasoning_switch_is_asked_without_it():
+    def respond(body):
+        return error(404, "No endpoints found") if "reasoning" in body else FINE
+
+    with openai_server(respond) as server:
+        backend = OpenAIBackend("some/model", base_url=server.url, concurrency=1)
+        backend._has_reasoning_switch = True  # as for OpenRouter
+        assert [x.text for _, x in generate(backend, enumerate([REQUEST] * 2))] == ["Hello"] * 2
+    assert [body.get("reasoning") for body in server.requests] == [{"enabled": False}, None, None]
