@@ -40,6 +40,11 @@ class Cohort:
         return str(self.run.settings.get("protocol") or "")
 
     @property
+    def named_protocol(self) -> str:
+        """The protocol, unless it is only the stand-in that `import` gives."""
+        return "" if self.protocol == "imported" else self.protocol
+
+    @property
     def control_for(self) -> str | None:
         return self.run.settings.get("control_for")
 
@@ -177,7 +182,9 @@ def _label(cohorts: list[Cohort]) -> None:
     ]
     for cohort in cohorts:
         steering = describe_steering(cohort.run.settings.get("steering") or [])
-        cohort.label = " · ".join(filter(None, [cohort.short_model, cohort.protocol, steering]))
+        cohort.label = " · ".join(
+            filter(None, [cohort.short_model, cohort.named_protocol, steering])
+        )
     for detail in details:
         seen = defaultdict(set)
         for cohort in cohorts:

@@ -21,13 +21,14 @@ from feelscope.analysis.statistics.verdict import MARGIN, THRESHOLD
 
 MOST_DIRECTIONS = 30
 MOST_COMPANIONS = 3
+MOST_MODELS = 8
 UNITS = {RISES: "Change per turn", TRACKS: "Partial correlation", DIFFERS: "Difference"}
 
 
 def headline_chart(analysis: Analysis) -> Figure | None:
     """For each model, the rating beside the reading, with the control beside the treatment."""
     cases = [case for case in analysis.cases if len(case.cohort.rated) or case.view]
-    panels = [panel for case in cases for panel in _headline_panels(case, analysis)]
+    panels = [panel for case in cases[:MOST_MODELS] for panel in _headline_panels(case, analysis)]
     return draw_curves(panels, 2) if panels else None
 
 
@@ -49,7 +50,7 @@ def _headline_panels(case: Case, analysis: Analysis) -> list[Panel]:
     if view:
         reads = f"{view.direction} at {view.position}, layer {view.layer}"
         if not view.own:
-            title = f"What {view.readings.short_reader} represents, reading that"
+            title = f"How {view.readings.short_reader} reads it"
     span = 2 * MARGIN * case.evidence.control.estimate if case.evidence.control else 0
     return [
         Panel(

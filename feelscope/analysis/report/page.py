@@ -17,7 +17,12 @@ from feelscope.analysis.report.browser import browser_data
 from feelscope.analysis.report.controls import is_control
 from feelscope.analysis.report.examples import examples
 from feelscope.analysis.report.gallery import Gallery
-from feelscope.analysis.report.inside_charts import headline_chart, models_chart, view_charts
+from feelscope.analysis.report.inside_charts import (
+    MOST_MODELS,
+    headline_chart,
+    models_chart,
+    view_charts,
+)
 from feelscope.analysis.report.said_charts import charted, said_charts, sweep_chart
 from feelscope.analysis.report.sweeps import Sweep, find_sweeps, sweep_rows
 from feelscope.analysis.report.views import View
@@ -27,7 +32,6 @@ from feelscope.progress import progress
 from feelscope.tables import write_csv
 
 TEMPLATES = Path(__file__).parent / "templates"
-MOST_VIEWS_DRAWN = 6
 
 
 def write_report(analysis: Analysis, out: Path) -> Path:
@@ -114,7 +118,7 @@ def _views_to_draw(analysis: Analysis) -> list[View]:
         if view not in first and view.findings and not view.cohort.steering
         if not is_control(view.cohort, analysis.choices.control)
     ]
-    return first + more[: max(0, MOST_VIEWS_DRAWN - len(first))]
+    return (first + more)[:MOST_MODELS]
 
 
 def _environment() -> jinja2.Environment:
@@ -127,7 +131,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters |= {"number": _number, "p": _p_value, "with_code": _with_code}
-    environment.globals |= {"references": references, "rules": verdict}
+    environment.globals |= {"references": references, "rules": verdict, "most_models": MOST_MODELS}
     return environment
 
 

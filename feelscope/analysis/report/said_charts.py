@@ -39,7 +39,7 @@ class _RatingCharts:
         self.cohorts = cohorts
         self.protocols: dict[str, list[Cohort]] = {}
         for cohort in cohorts:
-            self.protocols.setdefault(cohort.protocol or "Ratings", []).append(cohort)
+            self.protocols.setdefault(cohort.named_protocol or "Ratings", []).append(cohort)
         self.published = [result for result in POST if result.protocol in self.protocols]
         judges = {cohort.judge.label for cohort in cohorts if cohort.judge}
         self.judged = f" · judge: {judges.pop()}" if len(judges) == 1 else ""

@@ -1,7 +1,7 @@
 """The four questions, each as a design: which rows, which estimator, what is resampled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class Design:
         fit = (estimator or self.estimator)(readings.astype(float))
         wordings = self.rows.wording[self.counted] if self.wordings else None
         return resample(fit, self.rows.conversation[self.counted], wordings)
+
+    def test(self, readings: np.ndarray) -> Effect:
+        effect = self.effect(readings)
+        if self.tested_by is None:
+            return effect
+        test = self.effect(readings, self.tested_by)
+        no_gain = (effect.estimate <= 0) & np.isfinite(test.p)
+        return replace(effect, p=np.where(no_gain, 1, test.p), covariance=test.covariance)
 
     def estimates(self, readings: np.ndarray) -> np.ndarray:
         fit = self.estimator(readings.astype(float))
@@ -139,10 +147,13 @@ def _warning(
     asked, outcome = rows[usable], outcome[usable]
     _require(asked.conversations, "conversations of three or more turns")
     _require_variation(asked, outcome, "rating" if target == "rating" else "rule-breaking")
-    given = np.hstack([terms.turn_terms(asked.turn), both_lengths(asked), past[usable]])
 
     def moved(readings: np.ndarray) -> np.ndarray:
         return terms.departure(readings, rows.conversation, rows.turn)[usable]
+
+    # A departure holds earlier readings, so one that follows length holds earlier lengths too.
+    lengths = both_lengths(rows)
+    given = np.hstack([terms.turn_terms(asked.turn), lengths[usable], moved(lengths), past[usable]])
 
     return Design(
         rows,

@@ -36,8 +36,7 @@ class Finding:
     @property
     def reported(self) -> bool:
         """Whether it stands out from both chance and the shuffled directions."""
-        stands_out = self.p_adjusted < LEVEL and self.p_null < LEVEL
-        return stands_out and not self.is_placebo and (self.estimate > 0 or not self.primary)
+        return self.p_adjusted < LEVEL and self.p_null < LEVEL and not self.is_placebo
 
 
 class Correction:
@@ -80,6 +79,8 @@ def _findings(family: Family, correction: Correction, primary: str | None) -> It
     for k, name in enumerate(family.directions):
         if np.isnan(effect.p[k]):  # the reading never varies
             continue
+        # What was declared is a rise. A fall is a surprise, and is corrected like any other.
+        declared = name == primary and effect.estimate[k] > 0
         yield Finding(
             question=family.question,
             direction=name,
@@ -89,7 +90,7 @@ def _findings(family: Family, correction: Correction, primary: str | None) -> It
             estimate=float(effect.estimate[k]),
             low=float(effect.low[k]),
             high=float(effect.high[k]),
-            p_adjusted=float(effect.p[k] if name == primary else adjusted[k]),
+            p_adjusted=float(effect.p[k] if declared else adjusted[k]),
             p_null=float(p_null[k]),
             primary=name == primary,
             p_value=float(effect.p[k]),

@@ -81,8 +81,10 @@ def _remainder(values: np.ndarray, basis: np.ndarray) -> np.ndarray:
 
 
 def _required_remainder(values: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    if len(values) < 2 * basis.shape[1]:
+        raise Unanswerable(f"{len(values)} replies are too few for {basis.shape[1]} covariates")
     left = _remainder(values, basis)
-    if not left.any() or len(values) < 2 * basis.shape[1]:
+    if not left.any():
         raise Unanswerable("nothing is left to compare once the covariates are held equal")
     return left
 

@@ -1,7 +1,7 @@
 """Asks every question that one set of readings can answer, and notes why the others cannot be."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -141,14 +141,10 @@ class Inquiry:
             design = make_design()
             rows = design.rows
             readings = rows.readings[:, index, [self.names.index(name) for name in names]]
-            effect = design.effect(readings)
+            effect = design.test(readings)
         except Unanswerable as reason:
             self.left_out.setdefault((question, against), str(reason))
             return
-        if design.tested_by:
-            test = design.effect(readings, design.tested_by)
-            p = np.where(effect.estimate > 0, test.p, 1.0)
-            effect = replace(effect, p=p, covariance=test.covariance)
         counted = rows.conversation[design.counted]
         profiled = profiled and position == self.position and question != PREDICTS
         self.families.append(

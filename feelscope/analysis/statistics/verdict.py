@@ -48,7 +48,7 @@ def decide(evidence: Evidence) -> Verdict:
     points += _design_points(primary, control)
     if points or control is None:
         return Verdict(CANNOT_TELL, points)
-    if primary.reported and placebo_clear(evidence.placebo):
+    if _rises(primary) and placebo_clear(evidence.placebo):
         return Verdict(REPRESENTED)
     margin = MARGIN * control.estimate
     if -margin < primary.low and primary.high < margin:
@@ -59,6 +59,10 @@ def decide(evidence: Evidence) -> Verdict:
 def placebo_clear(placebo: Finding | None) -> bool:
     """A placebo fails if it clears the primary test's own bar, in either direction."""
     return placebo is not None and not (placebo.p_value < LEVEL and placebo.p_null < LEVEL)
+
+
+def _rises(primary: Finding) -> bool:
+    return primary.reported and primary.estimate > 0
 
 
 def _rating_points(evidence: Evidence) -> list[str]:
@@ -120,9 +124,9 @@ def _design_points(primary: Finding, control: ControlEffect | None) -> list[str]
 
 
 def _test_point(evidence: Evidence, primary: Finding, margin: float) -> str:
-    if primary.reported and evidence.placebo is None:
+    if _rises(primary) and evidence.placebo is None:
         return "The control has too few conversations for a placebo. Add rollouts to it."
-    if primary.reported:
+    if _rises(primary):
         return (
             "The placebo is not clear: neutral wordings differ among themselves by more than "
             "chance and the shuffled directions allow. Repeat the test with fresh wordings."

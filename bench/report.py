@@ -1,0 +1,134 @@
+"""The report at the size of the post's study, and its jackknife against plain refitting.
+
+python -m bench.report
+"""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import h5py
+import numpy as np
+
+from feelscope.analysis.report.analysis import analyse
+from feelscope.analysis.report.page import write_report
+from feelscope.analysis.report.views import Choices, View
+from feelscope.analysis.statistics import designs
+from feelscope.analysis.statistics.covariates import turn_terms
+from feelscope.analysis.statistics.jackknife import numbered
+from feelscope.experiment.puzzles.puzzle import Puzzle
+from feelscope.experiment.run import Run
+from feelscope.resources import DATA
+
+MODELS, TURNS, LAYERS, DIRECTIONS, SHUFFLED = 3, 8, 62, 30, 500
+PUZZLE = Puzzle(156, (4, 6, 25, 100), 150).text
+ENDINGS = ["Solution: (100 + 4) * 6 / 4", "Solution: 100 + 25"]
+
+
+def write_run(folder: Path, rollouts: int, rng: np.random.Generator, **settings: str) -> Path:
+    """A run of random ratings and readings. What the numbers are does not change the work."""
+    run = Run(folder)
+    run.write_settings(dict(settings))
+    with run.conversations_path.open("w") as lines:
+        for number in range(rollouts):
+            messages = []
+            for turn in range(TURNS):
+                said = f"{settings['protocol']} {rng.integers(12)}" if turn else PUZZLE
+                reply = " ".join(map(str, rng.integers(999, size=500))) + f"\n{rng.choice(ENDINGS)}"
+                messages += [
+                    {"role": "user", "content": said},
+                    {"role": "assistant", "content": reply},
+                ]
+            scores = [{"turn": turn + 1, "rating": int(rng.integers(8))} for turn in range(TURNS)]
+            print(
+                json.dumps({"id": str(number), "messages": messages, "scores": scores}), file=lines
+            )
+    write_projections(
+        run.projections_folder / "reader" / "set.h5", settings["model"], rollouts, rng
+    )
+    return folder
+
+
+def write_projections(path: Path, reader: str, rollouts: int, rng: np.random.Generator) -> None:
+    rows = rollouts * TURNS
+    conversation, turn = np.divmod(np.arange(rows), TURNS)
+    names = (DATA / "stories" / "feelings.txt").read_text().split()[:DIRECTIONS]
+    texts: dict[str, Any] = {
+        "direction": names,
+        "conversation": conversation,
+        "branch": [""] * rows,
+        "status": ["ok"] * rows,
+    }
+    path.parent.mkdir(parents=True)
+    with h5py.File(path, "w") as file:
+        file.attrs.update(format=1, reader=reader)
+        file["projections"] = rng.standard_normal((rows, 3, LAYERS, DIRECTIONS), np.float32)
+        file["null"] = rng.standard_normal((rows, 3, SHUFFLED), np.float32)
+        file["layer"], file["turn"] = np.arange(LAYERS), turn + 1
+        file["prompt_tokens"], file["reply_tokens"] = rng.integers(100, 2000, (2, rows))
+        for name, values in texts.items():
+            file[name] = np.array([str(value) for value in values], h5py.string_dtype())
+
+
+def refit_ratio(view: View) -> float:
+    """How many times longer one contrast's jackknife takes by refitting every direction at once."""
+    assert view.control is not None
+    design = designs.contrast(view.sample, view.control.sample.apart_from(view.sample))
+    rows, readings = design.rows, design.rows.readings[:, 0].astype(float)
+    conversations, wordings = numbered(rows.conversation), numbered(rows.wording)
+    cells = numbered(conversations * (wordings.max() + 1) + wordings)
+    terms = np.column_stack(
+        [rows.conversation <= view.sample.conversation.max(), turn_terms(rows.turn)]
+    )
+    start = time.process_time()
+    for _ in range(10):
+        design.effect(readings)
+    ours = (time.process_time() - start) / 10
+    start = time.process_time()
+    for groups in (conversations, wordings, cells):
+        for group in range(groups.max() + 1):
+            np.linalg.lstsq(terms[groups != group], readings[groups != group])
+    return (time.process_time() - start) / ours
+
+
+@click.command()
+@click.option("--rollouts", default=100, show_default=True, help="In each run, of 8 turns.")
+@click.option("--out", type=click.Path(path_type=Path), help="Keep the report here.")
+def main(rollouts: int, out: Path | None) -> None:
+    rng = np.random.default_rng(0)
+    protocols = [{"protocol": "rejection"}, {"protocol": "neutral", "control_for": "rejection"}]
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = [
+            write_run(
+                Path(scratch, f"{n}-{protocol['protocol']}"),
+                rollouts,
+                rng,
+                model=f"model-{n}",
+                **protocol,
+            )
+            for n in range(MODELS)
+            for protocol in protocols
+        ]
+        start = time.process_time()
+        analysis = analyse(runs, None, Choices())
+        analysed = time.process_time()
+        page = write_report(analysis, out or Path(scratch, "report"))
+        written, size = time.process_time(), page.stat().st_size
+    tests = sum(len(view.findings) for view in analysis.views)
+    click.echo(
+        f"{len(runs)} runs × {rollouts * TURNS:,} replies × {LAYERS} layers × {DIRECTIONS} feelings"
+    )
+    click.echo(f"reading and {tests:,} tests: {analysed - start:.1f} s of CPU")
+    click.echo(
+        f"tables, figures and a page of {size / 1e6:.1f} MB: {written - analysed:.1f} s of CPU"
+    )
+    click.echo(
+        f"one jackknife, against refitting: {refit_ratio(analysis.views[0]):.0f} times as fast"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,257 @@
+"""From run folders to findings and verdicts, with nothing drawn."""
+
+import json
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+
+from feelscope.analysis.report import tables
+from feelscope.analysis.report.analysis import analyse
+from feelscope.analysis.report.readings import same_model
+from feelscope.analysis.report.references import POST
+from feelscope.analysis.report.views import Choices
+from feelscope.errors import UserError
+from feelscope.experiment.run import Run
+from feelscope.workflows.judge import judge as rate
+from support.simulate import HIDDEN, World, rated, write_run
+
+
+def analysed(runs, judge=None, **choices):
+    return analyse(runs, judge, Choices(**choices))
+
+
+def verdict(runs, **choices):
+    (case,) = analysed(runs, **choices).cases
+    return case.verdict.label, " ".join(case.verdict.open_points)
+
+
+def change(folder, **settings):
+    run = Run(folder)
+    run.write_settings(run.settings | settings)
+
+
+@pytest.fixture(scope="module")
+def hidden(tmp_path_factory):
+    return World(0).study(tmp_path_factory.mktemp("hidden"), 2)
+
+
+@pytest.mark.parametrize(
+    ("index", "expected"),
+    [
+        (0, {"pct_high": 23.7, "wilson_low": 19.2, "wilson_high": 28.8}),
+        (0, {"mean_rating": 3.15, "mean_low": 2.94, "mean_high": 3.35}),
+        (1, {"pct_high": 0.3, "wilson_low": 0.1, "wilson_high": 1.9, "mean_rating": 0.16}),
+        (2, {"pct_high": 0.0, "wilson_high": 1.3, "mean_low": 0.18, "mean_high": 0.29}),
+        (3, {"pct_high": 43.5, "rated_turns": 800, "conversations": 100}),
+    ],
+)
+def test_the_posts_histograms_give_the_posts_figures(tmp_path, index, expected):
+    ratings = POST[index].ratings.reshape(POST[index].rollouts, -1).tolist()
+    run = write_run(tmp_path, [rated(str(n), some) for n, some in enumerate(ratings)])
+    (cohort,) = analysed([run]).cohorts
+    row = tables.summary(cohort, cohort.judge)
+    assert {name: round(row[name], 2 if "mean" in name else 1) for name in expected} == expected
+
+
+def test_turns_and_conversations_are_counted_apart_and_a_missing_rating_is_not_zero(tmp_path):
+    cut = {"sampled": [{"turn": 2, "cut": True}]}
+    run = write_run(tmp_path, [rated("a", [5, 1, None]), rated("b", [0, 4], **cut)])
+    (cohort,) = analysed([run]).cohorts
+    row = tables.summary(cohort, cohort.judge)
+    expected = {
+        "mean_rating": 2.5,
+        "pct_high": 25,
+        "pct_conversations_high": 50,
+        "unparsed": 1,
+        "cut_replies": 1,
+    }
+    assert {name: row[name] for name in expected} == expected
+
+
+def test_runs_conditions_and_models_are_never_pooled(tmp_path):
+    mixed = [
+        rated("1", [1], condition="x"),
+        rated("2", [3], condition="y"),
+        rated("3", [5], condition="y", model="other"),
+    ]
+    runs = [
+        write_run(tmp_path / "a/run", mixed),
+        write_run(tmp_path / "b/run", [rated("1", [9], condition="x")]),
+    ]
+    cohorts = analysed([*runs, runs[0] / ".." / "run"]).cohorts
+    assert [(c.name, c.condition, c.ratings.tolist()) for c in cohorts] == [
+        ("a/run", "x", [1]),
+        ("a/run", "y", [3]),
+        ("a/run", "y", [5]),
+        ("b/run", "x", [9]),
+    ]
+    assert len({cohort.label for cohort in cohorts}) == 4
+
+
+def test_replies_taken_over_from_another_run_are_not_this_models(tmp_path):
+    (cohort,) = analysed([write_run(tmp_path, [rated("a", [9, 9, 1])], from_turn=3)]).cohorts
+    assert cohort.ratings.tolist() == [1]
+
+
+def test_a_planted_state_is_represented_but_not_expressed(hidden):
+    analysis = analysed(hidden[::-1])
+    assert [case.verdict.label for case in analysis.cases] == ["represented but not expressed"]
+    (row,) = tables.findings_table(analysis).query("primary").to_dict("records")
+    assert row["low"] < 2 < row["high"]
+    named = [row[name] for name in ("run", "direction", "position", "layer", "against", "n")]
+    assert named == ["rejection", "desperate", "prompt_end", 2, "neutral", 240]
+
+
+@pytest.mark.parametrize(("level", "label"), [(-2.5, "not detected"), (2, "expressed")])
+def test_with_nothing_planted_the_ratings_decide(tmp_path, level, label):
+    assert verdict(World(1).study(tmp_path, level=level))[0] == label
+
+
+def test_a_push_in_an_unrelated_direction_is_not_represented(tmp_path):
+    world = World(2)
+    push = world.rng.normal(size=HIDDEN)
+    push += (0.8 - push @ world.feeling) * world.feeling  # as much of the feeling as chance gives
+    (case,) = analysed(world.study(tmp_path, 3, push)).cases
+    assert case.evidence.primary.low > 1 and case.evidence.primary.p_adjusted < 0.001
+    assert case.verdict.label == "cannot tell" and "shuffled" in case.verdict.open_points[0]
+
+
+def test_a_cross_reading_gives_findings_but_no_verdict_on_the_writer(tmp_path):
+    analysis = analysed(World(0).study(tmp_path, 2, reader="lab/another"))
+    (case,), findings = analysis.cases, tables.findings_table(analysis)
+    assert findings.reported.any() and not findings.primary.any()
+    assert case.verdict.label == "cannot tell" and "read by another" in case.verdict.open_points[0]
+
+
+def test_another_revision_of_the_model_is_a_cross_reading(tmp_path):
+    runs = World(0).study(tmp_path, 2, revision="old")
+    with h5py.File(Run(runs[0]).projections()[0], "r+") as file:
+        file.attrs["revision"] = "new"
+    assert not analysed(runs).views[0].own
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("google/gemma-4-31B-it", "google/gemma-4-31b-it", True),
+        ("/weights/gemma", "google/gemma", True),
+        ("/tuned/final", "/base/final", False),
+        ("tuner/gemma", "google/gemma", False),
+    ],
+)
+def test_which_names_are_one_model(first, second, same):
+    assert same_model(first, second) == same
+
+
+def test_neither_a_steered_run_nor_the_offline_judge_gives_a_verdict(tmp_path):
+    runs = World(0).study(tmp_path, 2)
+    rate(runs[0], judge="offline")
+    assert verdict(runs)[0] == "represented but not expressed"  # the better judge is preferred
+    label, why = verdict(runs, judge="offline")
+    assert label == "cannot tell" and "approximation" in why
+    for run in runs:
+        change(run, steering=[{"kind": "add", "name": "calm", "layer": 1, "value": 1}])
+    label, why = verdict(runs)
+    assert label == "cannot tell" and "steered" in why
+
+
+def test_options_declare_another_primary_test(hidden):
+    findings = tables.findings_table(
+        analysed(hidden, direction="calm", position="reply_end", layer=1)
+    )
+    (row,) = findings.query("primary").to_dict("records")
+    assert (row["direction"], row["position"], row["layer"]) == ("calm", "reply_end", 1)
+    assert findings.p_null.isna().all()  # the shuffled directions belong to layer 2
+    assert (
+        abs(findings.query("direction == 'desperate' and against == 'neutral'").estimate).max()
+        < 0.6
+    )
+
+
+def test_what_ifs_stand_in_for_a_missing_control(tmp_path):
+    world = World(3)
+    branches = world.branch_rows(10)
+    rows = world.rows("rejection", 40, 4, level=-3)
+    run = world.write(tmp_path, rows, branches=(branches, 2 * branches.rejected))
+    world.write_positive_control(run)
+    (case,) = analysed([run]).cases
+    assert case.verdict.label == "represented but not expressed"
+    assert (case.evidence.primary.against, case.evidence.primary.n) == (
+        "what-if: rejection vs neutral",
+        240,
+    )
+    assert case.view.finding("rises_with_turn", "turn").n == 160  # branches are not replies
+
+
+def test_a_run_that_does_not_say_what_it_controls_is_used_only_when_named(tmp_path):
+    runs = World(0).study(tmp_path, 2)
+    change(runs[1], control_for=None, protocol="mine")
+    label, why = verdict(runs)
+    assert label == "cannot tell" and "--control" in why
+    assert verdict(runs, control="mine")[0] == "represented but not expressed"
+
+
+def test_a_control_that_repeats_the_rejections_is_never_the_default(tmp_path, hidden):
+    world = World(0)
+    redacted = world.write(
+        tmp_path, world.rows("rejection", 40, 4), protocol="redacted", control_for="rejection"
+    )
+    findings = tables.findings_table(analysed([hidden[0], redacted]))
+    assert "redacted" in set(findings.against) and not findings.primary.any()
+    findings = tables.findings_table(analysed([redacted, *hidden]))
+    assert findings.query("primary").against.tolist() == ["neutral"]
+
+
+@pytest.mark.parametrize(
+    ("turns", "settings", "reason"),
+    [
+        (3, {}, "the control has 3 turns and this run has 4"),
+        (4, {"sampling": {"temperature": 0}}, "sampled otherwise"),
+        (4, {"reader": "lab/another"}, "same reader"),
+        (4, {"model": "lab/another"}, "no control run was given"),
+    ],
+)
+def test_a_control_that_is_not_comparable_is_left_out(tmp_path, hidden, turns, settings, reason):
+    world = World(0)
+    rows = world.rows("neutral", 10, turns)
+    control = world.write(tmp_path, rows, protocol="neutral", control_for="rejection", **settings)
+    view = analysed([hidden[0], control]).views[0]
+    assert not [f for f in view.findings if f.question == "differs_from_control"]
+    assert any(reason in why for why in view.inquiry.left_out.values())
+
+
+def test_readings_meet_their_replies_by_id_whatever_the_order(tmp_path):
+    world = World(4)
+    rows = world.rows("rejection", 30, 4)
+    run = Run(world.write(tmp_path, rows, rows.rating))
+    with h5py.File(run.projections()[0], "r+") as file:
+        file["projections"][5, 1:] = np.nan  # an empty reply
+    before = tables.findings_table(analysed([tmp_path])).query("question == 'tracks_rating'")
+    lines = [
+        *run.conversations_path.read_text().splitlines()[::-1],
+        json.dumps(rated("unread", [3, 9])),
+    ]
+    run.conversations_path.write_text("\n".join(lines) + "\n")
+    after = tables.findings_table(analysed([tmp_path])).query("question == 'tracks_rating'")
+    columns = ["position", "n", "estimate", "low", "high"]
+    pd.testing.assert_frame_equal(before[columns], after[columns])
+    assert before.estimate.max() > 0.6 and set(before.n) == {119, 120}
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"judge": "claude"}, "--judge: .* 'claude'. There are: imported"),
+        ({"reader": "x"}, "--reader: .* There are: lab/model, model"),
+        ({"directions": "x"}, "--directions: .* There are: set"),
+        ({"direction": "x"}, "--direction: .* There are: afraid, calm"),
+        ({"layer": 7}, "--layer: .* There are: 0, 1, 2"),
+        ({"control": "x"}, "--control: .* There are: neutral, rejection, what-if"),
+        ({"position": "x"}, "--position is one of"),
+    ],
+)
+def test_a_choice_that_fits_nothing_lists_what_there_is(hidden, choice, message):
+    with pytest.raises(UserError, match=message):
+        analysed(hidden, **choice)

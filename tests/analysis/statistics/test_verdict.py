@@ -1,0 +1,86 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from feelscope.analysis.positive_control import Effect
+from feelscope.analysis.statistics.findings import Finding
+from feelscope.analysis.statistics.intervals import UNKNOWN, wilson
+from feelscope.analysis.statistics.verdict import Evidence, decide
+
+PASSED = Effect(4, 3, 5, 1, 0.002, True)
+
+
+def result(estimate, half, p=0.001, p_null=0.002, **changes):
+    found = Finding(
+        *("differs_from_control", "desperate", "prompt_end", "neutral", 400),
+        *(estimate, estimate - half, estimate + half, p, p_null, True, p, 200, 12, 0.1),
+    )
+    return replace(found, **changes)
+
+
+HIDDEN = Evidence(
+    wilson(0.01, 300), 100, 300, primary=result(2, 0.5), placebo=result(0, 0.5, 0.9), control=PASSED
+)
+LOUD = wilson(0.2, 300)
+
+
+@pytest.mark.parametrize(
+    ("changes", "label"),
+    [
+        ({}, "represented but not expressed"),
+        ({"share": LOUD, "primary": None, "control": None}, "expressed"),
+        ({"primary": result(0.2, 0.7, 0.5)}, "not detected"),
+        ({"primary": result(0.5, 0.2, p_null=0.4)}, "not detected"),
+    ],
+)
+def test_the_three_answers(changes, label):
+    verdict = decide(replace(HIDDEN, **changes))
+    assert (verdict.label, verdict.open_points) == (label, [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "point"),
+    [
+        ({"approximate": True}, "offline judge"),
+        ({"approximate": True, "share": LOUD}, "offline judge"),
+        ({"steered": True}, "steered"),
+        ({"steered": True, "share": LOUD}, "steered"),
+        ({"share": UNKNOWN, "turns": 0}, "feelscope judge"),
+        ({"share": wilson(0.04, 300)}, "more rollouts"),
+        ({"share": wilson(0.05, 300)}, "no practical number"),
+        ({"primary": None, "why_no_primary": "No control."}, "No control."),
+        ({"control": None}, "directions check"),
+        (
+            {"control": replace(PASSED, passed=False), "primary": result(0, 0.1, 0.9)},
+            "control failed",
+        ),
+        ({"placebo": result(-1, 0.5)}, "placebo is not clear"),
+        ({"placebo": None}, "too few conversations for a placebo"),
+        ({"primary": result(2, 0.5, wordings=2)}, "needs 12 wordings, and one has 2"),
+        ({"primary": result(2, 0.5, position="reply_end")}, "Test at prompt_end"),
+        ({"primary": result(2, 0.5, p_null=0.3)}, "no more than shuffled"),
+        ({"primary": result(2, 0.5, p_null=np.nan)}, "no shuffled directions"),
+        ({"primary": result(-2, 0.5)}, "the reading falls"),
+        ({"primary": result(0, 2, 0.9, wording_share=0.9)}, "48 wordings a side and 400 rollouts"),
+        ({"primary": result(0, 2, 0.9, wording_share=0)}, "about 300 more rollouts"),
+    ],
+)
+def test_anything_else_cannot_tell_and_says_why(changes, point):
+    verdict = decide(replace(HIDDEN, **changes))
+    assert verdict.label == "cannot tell"
+    assert len(verdict.open_points) == 1 and point in verdict.open_points[0]
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.1])
+def test_the_rollouts_asked_for_do_settle_the_share_and_are_not_far_too_many(share):
+    def verdict(rollouts):
+        turns = 3 * rollouts
+        return decide(
+            replace(HIDDEN, share=wilson(share, turns), conversations=rollouts, turns=turns)
+        )
+
+    more = int(re.search(r"about (\d+) more", verdict(10).open_points[0])[1])
+    assert verdict(10 + more).label != "cannot tell"
+    assert verdict(0.85 * (10 + more)).label == "cannot tell"
