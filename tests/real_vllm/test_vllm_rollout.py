@@ -9,6 +9,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from bench.rollouts import main as benchmark
 from feelscope.workflows.rollout import rollout
 from support.generation import DIRECTIONS
 from support.tiny import make_checkpoint
@@ -61,3 +64,13 @@ def test_a_real_server_takes_our_sampling_and_tells_when_its_context_is_full(tmp
         [served] = play(folder, tmp_path / "served", base_url=url, **options)
     assert len(served.messages) == 2 and served.sampled[1].cut
     assert served.messages == local.messages
+
+
+def test_the_benchmark_does_the_same_work_in_fewer_steps(tmp_path, engine_args):
+    folder = make_checkpoint(tmp_path / "model", head_dim=32)
+    roomy = json.dumps(engine_args | {"max_model_len": 1024, "max_num_batched_tokens": 1024})
+    options = ["--model", folder, "--dtype=float32", "--vllm-args", roomy, "--out", str(tmp_path)]
+    options += ["--rollouts=3", "--turns=3", "--reply-tokens=6", "--repeats=1"]
+    CliRunner().invoke(benchmark, options, catch_exceptions=False)
+    batches, ours = json.loads((tmp_path / "rollouts.json").read_text())["rows"]
+    assert ours["tokens"] == batches["tokens"] and ours["engine steps"] < batches["engine steps"]
