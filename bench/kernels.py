@@ -1,24 +1,126 @@
 """Each Triton kernel against its torch reference, at the real Gemma shapes."""
 
-from feelscope.kernels.cases import Heads, Shape
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench.record import Row, bar_chart, out_option, save, show
+from bench.shapes import SHAPES, make_config
+from feelscope.engine.architecture import read_architecture
+from feelscope.engine.device import DTYPES, default_device
+from feelscope.engine.selfcheck import kernel_shape
+from feelscope.engine.speed import timed
+from feelscope.kernels.cases import Case, Shape, branching_forest, cases
+from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.registry import load_kernels
+from feelscope.kernels.selfcheck import SMALL
+
+GEMMA = [name for name in SHAPES if name.startswith("gemma")]
 
 
-def _gemma3(heads: int, kv_heads: int, dim: int) -> tuple[Heads, ...]:
-    return tuple(Heads(heads=heads, kv_heads=kv_heads, dim=dim, window=w) for w in (1024, None))
+def real_shape(name: str) -> Shape:
+    return kernel_shape(read_architecture(make_config(name)))
 
 
-def _gemma4(heads: int, kv_heads: int, global_kv_heads: int) -> tuple[Heads, ...]:
-    return (
-        Heads(heads=heads, kv_heads=kv_heads, dim=256, window=1024, norm_v=True),
-        Heads(heads=heads, kv_heads=global_kv_heads, dim=512, norm_v=True, v_is_k=True),
-    )
+def cpu_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Medians after a warm-up. The calls take turns, so that a busy machine slows them alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds + 1):
+        for name, call in calls.items():
+            times[name].append(timed(call, torch.device("cpu")))
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 
-SHAPES = {
-    "gemma-3-12b": Shape(hidden=3840, mlp=15360, attention=_gemma3(16, 8, 256)),
-    "gemma-3-27b": Shape(hidden=5376, mlp=21504, attention=_gemma3(32, 16, 128)),
-    "gemma-4-31b": Shape(hidden=5376, mlp=21504, attention=_gemma4(32, 16, 4)),
-    "gemma-4-26b-a4b": Shape(
-        hidden=2816, mlp=2112, attention=_gemma4(16, 8, 2), experts=128, expert_width=704, top_k=8
-    ),
-}
+def gpu_seconds(call: Callable[[], object]) -> float:
+    """The median by CUDA events, after compiling, with the L2 cache emptied before each call."""
+    from triton.testing import do_bench
+
+    return do_bench(call, return_mode="median") / 1e3
+
+
+def useful_flops(case: Case) -> int | None:
+    """Of the kernels that multiply matrices. Masked scores and padding do not count."""
+    if case.kernel == "attention":
+        q, _, _, mask = case.args
+        seen = np.minimum(mask.depth + 1, case.options["window"] or len(mask))
+        return 4 * q[0].numel() * int(seen.sum())
+    if case.kernel == "experts":
+        x, _, _, gate_up, down = case.args
+        return 2 * len(x) * case.options["top_k"] * (gate_up[0].numel() + down[0].numel())
+    if case.kernel == "project":
+        return 2 * case.args[0].numel() * len(case.args[2])
+    return None
+
+
+def kernel_rows(name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Row]:
+    for case in cases(shape, mask, dtype):
+        calls = {path: partial(case.run, load_kernels(path)) for path in ("triton", "torch")}
+        if mask.device.type == "cuda":
+            seconds = {path: gpu_seconds(call) for path, call in calls.items()}
+        else:
+            seconds = cpu_seconds(calls, rounds=1)
+        yield _row(f"{name} {case.name}", len(mask), seconds, useful_flops(case))
+
+
+def cpu_attention_rows(lengths: list[int], rounds: int) -> Iterator[Row]:
+    """One sequence at SmolLM2's heads, against the causal SDPA call that transformers makes."""
+    shape = real_shape("smollm2-135m")
+    for length in lengths:
+        mask = ForestMask(np.arange(length), np.full(length, length), "cpu")
+        case = next(c for c in cases(shape, mask, torch.float32) if c.kernel == "attention")
+        q, k, v = (x.contiguous().transpose(0, 1)[None] for x in case.args[:3])
+        options = {"is_causal": True, "enable_gqa": True, "scale": case.options["scale"]}
+        calls = {
+            "forest": partial(case.run, load_kernels("torch")),
+            "sdpa": partial(scaled_dot_product_attention, q, k, v, **options),
+        }
+        seconds = cpu_seconds(calls, rounds)
+        yield _row(f"smollm2 attention {length}", length, seconds, useful_flops(case))
+
+
+def _row(name: str, tokens: int, seconds: dict[str, float], flops: int | None) -> Row:
+    ours, baseline = seconds.values()
+    row: Row = {"name": name, "tokens": tokens}
+    row |= {f"{path}_ms": 1e3 * value for path, value in seconds.items()}
+    return row | {"speedup": baseline / ours, "tflops": flops and flops / ours / 1e12}
+
+
+@click.command(help=__doc__, epilog="Example: python -m bench.kernels --shape gemma-4-31b")
+@click.option("--shape", "names", type=click.Choice(list(SHAPES)), multiple=True, default=GEMMA)
+@click.option("--tokens", type=click.IntRange(1, 65_536), default=16_384, show_default=True)
+@click.option("--dtype", type=click.Choice(list(DTYPES)), default="bfloat16", show_default=True)
+@click.option("--cpu-attention", is_flag=True, help="Instead, the CPU's attention against SDPA.")
+@click.option("--smoke", is_flag=True, help="Only prove that this runs: the times mean nothing.")
+@out_option
+def main(
+    names: tuple[str, ...], tokens: int, dtype: str, cpu_attention: bool, smoke: bool, out: Path
+) -> None:
+    device, title = default_device(), "cpu-attention" if cpu_attention else "kernels"
+    if cpu_attention:
+        rows = list(cpu_attention_rows([200] if smoke else [1000, 2000, 4000, 8000], rounds=9))
+    elif smoke:
+        if device.type != "cuda":
+            os.environ["TRITON_INTERPRET"] = "1"
+        rows = list(kernel_rows("tiny", SMALL, branching_forest(100, device), DTYPES[dtype]))
+    elif device.type != "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        raise click.ClickException(
+            "This needs a GPU, with TRITON_INTERPRET unset: the interpreter's times mean nothing. "
+            "--cpu-attention and --smoke run without one."
+        )
+    else:
+        mask, precision = branching_forest(tokens, device), DTYPES[dtype]
+        rows = [row for x in names for row in kernel_rows(x, real_shape(x), mask, precision)]
+    title += "-smoke" if smoke else ""
+    show(title, rows)
+    bar_chart(rows, "name", "speedup", save(title, rows, out).with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -46,17 +46,22 @@ def _attention(
     peak = tl.full([ROWS], -1e30, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for masked in tl.static_range(2):
-        first = tl.load(Bounds + 2 * block + masked)
+    for whole in tl.static_range(2):  # two loops: blocks seen in part, then blocks seen whole
+        first = tl.load(Bounds + 2 * block + whole)
+        last = tl.load(Bounds + 2 * block + whole + 1)
+        if not whole:
+            # The diagonal is always among these. Unless it knows that the first loop runs, ptxas
+            # makes each of Hopper's matrix instructions wait for the one before.
+            tl.assume(first < last)
         # Each index is read a turn early, so that the compiler can prefetch the keys it names.
         upcoming = tl.load(Keys + first)
-        for visit in loaded_range(first, tl.load(Bounds + 2 * block + masked + 1)):
+        for visit in loaded_range(first, last):
             j = upcoming * STEP + tl.arange(0, STEP)
             upcoming = tl.load(Keys + visit + 1)
-            token = (tl.minimum(j, tokens - 1) if masked else j).to(tl.int64)
+            token = (j if whole else tl.minimum(j, tokens - 1)).to(tl.int64)
             k = _load(K, k_stride, token, tl.arange(0, PADDED), DIM)
             scores = dot(q, tl.trans(k), tl.zeros([ROWS, STEP], tl.float32)) * scale
-            if masked:
+            if not whole:
                 visible = (j[None, :] <= i[:, None]) & (i[:, None] < tl.load(End + j)[None, :])
                 if WINDOW is not None:
                     horizon = tl.load(Depth + i) - WINDOW

@@ -12,7 +12,7 @@ from feelscope.kernels.mask import ForestMask
 class Blocks:
     """Query block b visits the key blocks keys[bounds[2b]:bounds[2b + 2]], all int32.
 
-    Those before bounds[2b + 1] are wholly visible to it, the others in part.
+    It sees those before bounds[2b + 1] in part, and the others whole.
     """
 
     keys: Tensor  # with a spare entry at the end, since the kernel reads one ahead
@@ -25,8 +25,8 @@ def plan_blocks(mask: ForestMask, window: int | None, rows: int, step: int) -> B
     """Blocks of `rows` queries and `step` keys, where `rows` is a multiple of `step`."""
     spare = -len(mask) % rows
     depth, end = np.pad(mask.depth, (0, spare), "edge"), np.pad(mask.end, (0, spare))
-    query, key, partial = _visits(depth, end, len(mask), window or len(mask), rows, step)
-    group = 2 * query + partial
+    query, key, whole = _visits(depth, end, len(mask), window or len(mask), rows, step)
+    group = 2 * query + whole
     bounds = np.bincount(group + 1, minlength=2 * len(depth) // rows + 1).cumsum()
     keys = np.append(key[group.argsort(kind="stable")], 0)
     return Blocks(*(mask.upload(part.astype(np.int32)) for part in (keys, bounds, depth, end)))
@@ -35,7 +35,7 @@ def plan_blocks(mask: ForestMask, window: int | None, rows: int, step: int) -> B
 def _visits(
     depth: np.ndarray, end: np.ndarray, tokens: int, reach: int, rows: int, step: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every (query block, key block) with a visible pair, and whether it also has a hidden one."""
+    """Every (query block, key block) with a visible pair, and whether all its pairs are."""
     key_depth, key_end = depth.reshape(-1, step), end.reshape(-1, step)
     query_depth = depth.reshape(-1, rows)
 
@@ -61,4 +61,4 @@ def _visits(
     gap = shallowest[np.minimum(ends, stop[unsure, None]) - 1] - key_depth[key[unsure]]
     seen = np.ones(len(key), dtype=bool)
     seen[unsure] = ((ends > start[unsure, None]) & (gap < reach)).any(axis=1)
-    return query[seen], key[seen], ~whole[seen]
+    return query[seen], key[seen], whole[seen]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.kernels import SHAPES
+from bench.kernels import GEMMA
 
 # The most shared memory that one program may have, from NVIDIA's table of compute capabilities.
 # sm_86 stands for the small GPUs, which take the default tiles.
@@ -18,7 +18,7 @@ FUNCTIONS |= {"_route", "_grouped", "_combine"}
 
 # Triton would compile again for an integer that is 1 or a multiple of 16, unless told not to.
 SIZES = [999, 1, 15_000, 65_536]
-JOBS = [(architecture, "bfloat16", shape) for architecture in (90, 100) for shape in SHAPES]
+JOBS = [(architecture, "bfloat16", shape) for architecture in (90, 100) for shape in GEMMA]
 JOBS += [(86, dtype, "gemma-4-26b-a4b") for dtype in ("bfloat16", "float32")]
 
 
@@ -42,6 +42,7 @@ def faults(kernel):
         "spills registers": kernel["stack"] > 0,
         "not on tensor cores": multiplies and kernel["products"] != [TENSOR_CORES[architecture]],
         "float32 on tensor cores, so TF32": not multiplies and kernel["products"],
+        "matrix instructions wait for each other": kernel["serialised"],
         "does not prefetch": multiplies and not kernel["prefetches"],
         "no 16-byte loads": not kernel["wide_loads"],
         "has atomics": kernel["atomics"],

@@ -17,8 +17,8 @@ def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(rows, 
             tiles = band.reshape(len(band), -1, step)
             some, every = tiles.any(axis=(0, 2)), tiles.all(axis=(0, 2))
             first, middle, last = bounds[2 * block : 2 * block + 3]
-            assert keys[first:middle] == np.flatnonzero(every).tolist()
-            assert keys[middle:last] == np.flatnonzero(some & ~every).tolist()
+            assert keys[middle:last] == np.flatnonzero(every).tolist()
+            assert keys[first:middle] == np.flatnonzero(some & ~every).tolist() != []
         assert len(keys) == bounds[-1] + 1
 
 

@@ -16,10 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.kernels import SHAPES
+from bench.kernels import real_shape
 from feelscope.kernels.cases import branching_forest, cases
 from feelscope.kernels.registry import load_kernels
-from feelscope.kernels.selfcheck import SMALL
 
 
 def pretend(architecture):
@@ -47,13 +46,17 @@ def compiled_by(case):
     return found
 
 
-def describe(kernel):
+def inspect(kernel, tool, *flags):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx = kernel.asm["ptx"]
+        return subprocess.check_output([tool.path, *flags, file.name], text=True)
+
+
+def describe(kernel):
+    ptx, tools = kernel.asm["ptx"], triton.knobs.nvidia
+    usage = inspect(kernel, tools.cuobjdump, "--dump-resource-usage")
+    machine_code = inspect(kernel, tools.nvdisasm) if "wgmma" in ptx else ""
     return {
         "function": kernel.name,
         "shared": kernel.metadata.shared,
@@ -61,6 +64,8 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),  # where spilled registers go
         "products": sorted(set(re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", ptx))),
+        # When ptxas gives up on overlapping Hopper's matrix instructions, it fences each one.
+        "serialised": 0 < machine_code.count("HGMMA") <= machine_code.count("WARPGROUP.ARRIVE"),
         "prefetches": "cp.async" in ptx,
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
@@ -73,7 +78,7 @@ def main(jobs):
         pretend(architecture)
         for tokens in sizes:
             mask = branching_forest(tokens, torch.device("meta"))
-            for case in cases((SHAPES | {"small": SMALL})[shape], mask, getattr(torch, dtype)):
+            for case in cases(real_shape(shape), mask, getattr(torch, dtype)):
                 for kernel in compiled_by(case):
                     if kernel.hash not in seen:
                         seen.add(kernel.hash)

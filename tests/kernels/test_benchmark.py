@@ -1,0 +1,46 @@
+import json
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from bench.kernels import main, real_shape, useful_flops
+from feelscope.kernels.cases import Heads, cases
+from feelscope.kernels.selfcheck import SMALL
+from support.kernel_checks import Forest
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "kernel"),
+    [([], "kernels", "experts"), (["--cpu-attention"], "cpu-attention", "attention")],
+)
+def test_a_smoke_run_is_saved_under_a_name_that_says_so(tmp_path, flags, name, kernel):
+    result = CliRunner().invoke(main, ["--smoke", "--out", str(tmp_path), *flags])
+    assert result.exit_code == 0, result.output
+    record = json.loads((tmp_path / f"{name}-smoke.json").read_text())
+    assert record["torch"] == torch.__version__
+    assert any(kernel in row["name"] and row["speedup"] > 0 for row in record["rows"])
+
+
+def test_the_interpreter_is_not_timed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    result = CliRunner().invoke(main, ["--out", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "needs a GPU" in result.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_visible_pairs_count_as_work():
+    forest = Forest([(0, 90), (30, 50)])
+    found = cases(SMALL, forest.mask("cpu"), torch.float32)
+    case = next(case for case in found if case.kernel == "attention")
+    assert useful_flops(case) == 4 * 2 * 32 * forest.visible(40).sum()
+
+
+def test_the_shapes_are_the_published_ones():
+    shape = real_shape("gemma-4-26b-a4b")
+    assert (shape.hidden, shape.experts, shape.expert_width, shape.top_k) == (2816, 128, 704, 8)
+    assert shape.attention == (
+        Heads(heads=16, kv_heads=8, dim=256, window=1024, norm_v=True),
+        Heads(heads=16, kv_heads=2, dim=512, norm_v=True, v_is_k=True),
+    )
