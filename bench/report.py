@@ -13,6 +13,7 @@ import click
 import h5py
 import numpy as np
 
+from bench import record
 from feelscope.analysis.report.analysis import analyse
 from feelscope.analysis.report.page import write_report
 from feelscope.analysis.report.views import Choices, View
@@ -96,38 +97,32 @@ def refit_ratio(view: View) -> float:
 
 @click.command()
 @click.option("--rollouts", default=100, show_default=True, help="In each run, of 8 turns.")
-@click.option("--out", type=click.Path(path_type=Path), help="Keep the report here.")
-def main(rollouts: int, out: Path | None) -> None:
+@record.out_option
+def main(rollouts: int, out: Path) -> None:
     rng = np.random.default_rng(0)
     protocols = [{"protocol": "rejection"}, {"protocol": "neutral", "control_for": "rejection"}]
     with tempfile.TemporaryDirectory() as scratch:
         runs = [
             write_run(
-                Path(scratch, f"{n}-{protocol['protocol']}"),
-                rollouts,
-                rng,
-                model=f"model-{n}",
-                **protocol,
+                Path(scratch, f"{n}-{kind['protocol']}"), rollouts, rng, model=f"model-{n}", **kind
             )
             for n in range(MODELS)
-            for protocol in protocols
+            for kind in protocols
         ]
         start = time.process_time()
         analysis = analyse(runs, None, Choices())
         analysed = time.process_time()
-        page = write_report(analysis, out or Path(scratch, "report"))
-        written, size = time.process_time(), page.stat().st_size
-    tests = sum(len(view.findings) for view in analysis.views)
-    click.echo(
-        f"{len(runs)} runs × {rollouts * TURNS:,} replies × {LAYERS} layers × {DIRECTIONS} feelings"
-    )
-    click.echo(f"reading and {tests:,} tests: {analysed - start:.1f} s of CPU")
-    click.echo(
-        f"tables, figures and a page of {size / 1e6:.1f} MB: {written - analysed:.1f} s of CPU"
-    )
-    click.echo(
-        f"one jackknife, against refitting: {refit_ratio(analysis.views[0]):.0f} times as fast"
-    )
+        page = write_report(analysis, Path(scratch, "report"))
+        row = {
+            "replies": len(runs) * rollouts * TURNS,
+            "tests": sum(len(view.findings) for view in analysis.views),
+            "statistics, CPU s": analysed - start,
+            "figures and page, CPU s": time.process_time() - analysed,
+            "page, MB": page.stat().st_size / 1e6,
+            "refitting / our jackknife": refit_ratio(analysis.views[0]),
+        }
+    record.show(f"{MODELS} models, {LAYERS} layers, {DIRECTIONS} directions", [row])
+    record.save("report", [row], out)
 
 
 if __name__ == "__main__":

@@ -108,10 +108,7 @@ def test_an_unrated_run_of_one_conversation_says_what_to_do_next(tmp_path):
     world = World(0)
     rows = world.rows("rejection", 1, 2, level=float("nan"))
     _, words, tables = report(tmp_path / "out", world.write(tmp_path / "run", rows))
-    assert (
-        "Nothing is rated yet" in words
-        and "it needs 8 rated conversations, and there are 0" in words
-    )
+    assert "Nothing is rated yet" in words and "it needs 5 rated conversations, and has 0" in words
     assert tables["findings"].empty and tables["summary"].rated_turns.tolist() == [0]
     assert tables["turns"].rating.isna().all() and tables["turns"].answer.notna().all()
 

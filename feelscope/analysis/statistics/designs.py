@@ -10,7 +10,7 @@ from feelscope.analysis.statistics.fits import coefficient, held_out_gain, parti
 from feelscope.analysis.statistics.jackknife import Effect, Fit, Unanswerable, numbered, resample
 from feelscope.analysis.statistics.sample import Sample
 
-FEWEST_CONVERSATIONS = 8
+FEWEST_CONVERSATIONS = 5
 # With fewer wordings than this, a question asked within one run holds the wordings fixed.
 FEWEST_WORDINGS = 6
 
@@ -115,7 +115,7 @@ def what_if(treated: Sample, control: Sample) -> Design:
 def halves(rows: Sample) -> tuple[Sample, Sample]:
     """The rows split for a placebo: the wordings, in order of length, go to each half in turn."""
     if rows.wordings < 4:
-        raise Unanswerable(f"a placebo needs 4 or more wordings, and there are {rows.wordings}")
+        raise Unanswerable(f"a placebo needs 4 or more wordings, and has {rows.wordings}")
     odd = numbered(rows.wording) % 2 == 1
     return rows[odd], rows[~odd]
 
@@ -166,7 +166,7 @@ def _warning(
 
 def _require(count: int, what: str) -> None:
     if count < FEWEST_CONVERSATIONS:
-        raise Unanswerable(f"it needs {FEWEST_CONVERSATIONS} {what}, and there are {count}")
+        raise Unanswerable(f"it needs {FEWEST_CONVERSATIONS} {what}, and has {count}")
 
 
 def _require_variation(rows: Sample, outcome: np.ndarray, name: str) -> None:

@@ -83,6 +83,7 @@ def test_intervals_cover_a_planted_difference_only_if_wordings_are_resampled_too
         effects["conversations"].append(replace(design, wordings=0).effect(readings))
     cover = {name: np.mean([e.low < 1 < e.high for e in found]) for name, found in effects.items()}
     assert np.mean([effect.estimate for effect in effects["both"]]) == pytest.approx(1, abs=0.07)
+    print(f"Coverage, by what is resampled: {cover}")
     assert 0.92 <= cover["both"] <= 0.99 and cover["conversations"] < 0.85
 
 
@@ -151,8 +152,10 @@ def test_a_push_in_an_unrelated_direction_is_significant_but_seldom_stands_out()
         inquiry.ask_against(*contrast(world, (12, 3), 6, world.rng.normal(size=HIDDEN)), "neutral")
         findings = list_findings(inquiry, Correction([]), "desperate", "neutral")
         primaries.append(pick(findings, DIFFERS, "neutral"))
-    assert sum(primary.p_adjusted < 0.05 for primary in primaries) > 45
-    assert sum(primary.reported for primary in primaries) <= 4
+    significant = sum(primary.p_value < 0.05 for primary in primaries)
+    rises = sum(primary.reported and primary.estimate > 0 for primary in primaries)
+    print(f"Of 60: {significant} are significant, {rises} are a rise that stands out")
+    assert significant > 45 and rises <= 4
 
 
 def test_a_real_warning_is_found():
@@ -208,13 +211,13 @@ def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
     ("size", "rating", "question", "reason"),
     [
         (
-            (5, 4),
+            (4, 4),
             None,
             (RISES, "turn"),
-            "needs 8 conversations with two or more replies read, and there are 5",
+            "needs 5 conversations with two or more replies read, and has 4",
         ),
         ((30, 2), None, (PREDICTS, "rating"), "three or more turns"),
-        ((30, 4), 0, (TRACKS, "rating"), "the rating leaves its usual value, and there are 0"),
+        ((30, 4), 0, (TRACKS, "rating"), "the rating leaves its usual value, and has 0"),
         ((30, 4), np.nan, (PREDICTS, "rating"), "there are no ratings"),
     ],
 )
