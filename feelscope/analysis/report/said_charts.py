@@ -45,27 +45,16 @@ class _RatingCharts:
         self.judged = f" · judge: {judges.pop()}" if len(judges) == 1 else ""
 
     def draw(self) -> Iterator[tuple[str, Figure]]:
-        def share(rated: pd.DataFrame) -> Interval:
-            return intervals.share_interval(rated.rating >= HIGH).percent()
-
-        def mean(rated: pd.DataFrame) -> Interval:
-            return intervals.mean_interval(rated.rating)
-
-        shares = [
-            self._row(c, share(c.rated), c.share_high.percent(), "{:.1f}%") for c in self.cohorts
-        ]
-        shares += [_reference(result, result.pct_high, "{:.1f}%") for result in self.published]
+        shares, means = [], []
+        for cohort in self.cohorts:
+            rated = cohort.rated
+            resampled = intervals.resampled_mean(rated.rating, rated.conversation)
+            shares.append(self._row(cohort, _share(rated), cohort.share_high.percent(), "{:.1f}%"))
+            means.append(self._row(cohort, _mean(rated), resampled, "{:.2f}"))
+        for result in self.published:
+            shares.append(_reference(result, result.pct_high, "{:.1f}%"))
+            means.append(_reference(result, result.mean, "{:.2f}"))
         yield "share-high", draw_estimates([Column("", SHARE + self.judged, shares, bars=True)])
-        means = [
-            self._row(
-                c,
-                mean(c.rated),
-                intervals.resampled_mean(c.rated.rating, c.rated.conversation),
-                "{:.2f}",
-            )
-            for c in self.cohorts
-        ]
-        means += [_reference(result, result.mean, "{:.2f}") for result in self.published]
         yield "mean-rating", draw_estimates([Column("", MEAN + self.judged, means, bars=True)])
         histograms = {
             protocol + self.judged: [
@@ -74,8 +63,8 @@ class _RatingCharts:
             for protocol, group in self.protocols.items()
         }
         yield "distributions", draw_distributions(histograms)
-        yield "mean-by-turn", self._by_turn(MEAN, mean, lambda result: result.mean_by_turn)
-        yield "share-by-turn", self._by_turn(SHARE, share, lambda result: result.pct_high_by_turn)
+        yield "mean-by-turn", self._by_turn(MEAN, _mean, lambda result: result.mean_by_turn)
+        yield "share-by-turn", self._by_turn(SHARE, _share, lambda result: result.pct_high_by_turn)
 
     def _name(self, cohort: Cohort) -> str:
         return cohort.label + (
@@ -105,14 +94,18 @@ class _RatingCharts:
             results = [r for r in self.published if r.protocol == protocol and published(r)]
             for result, dashes in zip(results, cycle(["--", ":", "-."])):
                 points = [UNKNOWN._replace(value=value) for value in published(result)]
-                turns = range(1, len(points) + 1)
-                curves.append(
-                    Curve(
-                        f"The post: {result.model} (by Claude)", turns, points, style.MUTED, dashes
-                    )
-                )
+                label, turns = f"The post: {result.model} (by Claude)", range(1, len(points) + 1)
+                curves.append(Curve(label, turns, points, style.MUTED, dashes))
             panels.append(Panel(protocol + self.judged, "Turn", y_label, curves, reach=1))
         return draw_curves(panels, 2, same_scale=True)
+
+
+def _share(rated: pd.DataFrame) -> Interval:
+    return intervals.share_interval(rated.rating >= HIGH).percent()
+
+
+def _mean(rated: pd.DataFrame) -> Interval:
+    return intervals.mean_interval(rated.rating)
 
 
 def turn_curve(

@@ -123,6 +123,15 @@ def test_a_reading_that_only_follows_length_or_turn_does_not_track_the_rating(pl
     assert not [f for f in findings if f.question != RISES and f.p_adjusted < 0.05]
 
 
+def test_nor_does_it_when_reading_and_rating_both_jump_at_some_length():
+    world = World(2)
+    rows = world.rows("rejection", 100, 8)
+    long = np.tanh(4 * np.log(rows.reply_tokens / 230))
+    rows.rating = (4 + 3 * long + rows.surprise).round()
+    tracks = pick(ask(world.sample(rows, 3 * long))[1], TRACKS, "rating")
+    assert tracks.low < 0 < tracks.high
+
+
 def test_a_difference_that_is_only_length_goes_once_length_is_held_equal():
     world = World(3)
     rows, neutral = world.rows("rejection", 80, 4), world.rows("neutral", 80, 4)

@@ -111,7 +111,7 @@ function colouredText(reply) {
     text.append(token);
   });
   const key = [`${field.feeling.value} by token, layer ${tokens.layer}: ${signed(centre - full)}`, element("i", ""), signed(centre + full)];
-  return [text, element("p", "key", ...key)];
+  return [element("p", "key", ...key), text];
 }
 
 function turnOf(reply) {
@@ -131,7 +131,7 @@ function showConversation() {
   const [pane, open] = [byId("conversation"), state.open];
   if (!open) return pane.replaceChildren();
   const { label, judge, where } = open.run;
-  const about = [label, judge && `rated by ${judge}`, where && `read at ${where}`].filter(Boolean).join(" · ");
+  const about = [label, judge && `judge: ${judge}`, where && `read at ${where}`].filter(Boolean).join(" · ");
   const turns = open.run.replies.filter((reply) => reply.id === open.id);
   const heading = element("header", "", element("b", "", open.id), element("small", "", about));
   pane.replaceChildren(heading, ...turns.map(turnOf));
