@@ -26,9 +26,10 @@ out_option = click.option(
 def machine() -> Row:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    vectors = torch.backends.cpu.get_cpu_capability()
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "cpu": f"{cpu[1] if cpu else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
+        "cpu": f"{cpu[1] if cpu else platform.machine()}, {vectors}",
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
     } | {name: metadata.version(name) for name in PACKAGES if find_spec(name)}

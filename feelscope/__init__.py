@@ -10,17 +10,52 @@ from feelscope.errors import UserError
 
 if TYPE_CHECKING:
     from feelscope.workflows.branch import branch
+    from feelscope.workflows.build_directions import build_directions
+    from feelscope.workflows.check_directions import check_directions
+    from feelscope.workflows.demo import demo
     from feelscope.workflows.export import export
+    from feelscope.workflows.import_directions import import_directions
     from feelscope.workflows.import_run import import_run
+    from feelscope.workflows.judge import estimate_judging, judge
     from feelscope.workflows.merge import merge
     from feelscope.workflows.open import open
+    from feelscope.workflows.positive_control import positive_control
     from feelscope.workflows.project import project
+    from feelscope.workflows.report import report
+    from feelscope.workflows.rollout import rollout
+    from feelscope.workflows.status import status
+    from feelscope.workflows.study import estimate_study, study
+    from feelscope.workflows.verify import verify
+    from feelscope.workflows.write_stories import write_stories
 
-__all__ = ["UserError", "branch", "export", "import_run", "merge", "open", "project"]
+__all__ = [
+    "UserError",
+    "branch",
+    "build_directions",
+    "check_directions",
+    "demo",
+    "estimate_judging",
+    "estimate_study",
+    "export",
+    "import_directions",
+    "import_run",
+    "judge",
+    "merge",
+    "open",
+    "positive_control",
+    "project",
+    "report",
+    "rollout",
+    "status",
+    "study",
+    "verify",
+    "write_stories",
+]
+_BESIDE = {"estimate_judging": "judge", "estimate_study": "study"}
 
 
 def __getattr__(name: str) -> Any:
     """Import a workflow on first use: torch alone takes seconds."""
     if name not in __all__:
         raise AttributeError(f"module 'feelscope' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"feelscope.workflows.{name}"), name)
+    return getattr(importlib.import_module(f"feelscope.workflows.{_BESIDE.get(name, name)}"), name)

@@ -5,6 +5,10 @@ class UserError(Exception):
     """Something the user can put right. The command line prints it without a traceback."""
 
 
+class SettingsDiffer(UserError):
+    """The output holds work that was made otherwise, which only --overwrite may replace."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's complaint, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import tomllib
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import Any
 
 from feelscope.errors import UserError
 
+MAX_TOML = 2**20
 LOCK = ".lock"
 TEMPORARY = ".*.partial"
 
@@ -55,6 +57,17 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_TOML:
+        raise UserError(f"{path} is over the limit of {MAX_TOML >> 20} MiB for a TOML file.")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
 
 
 def digest(value: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feelscope.errors import UserError
+from feelscope.errors import SettingsDiffer, UserError
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -21,7 +21,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], where: object) -> None:
     if found := differences(stored, wanted):
-        raise UserError(
+        raise SettingsDiffer(
             f"{where} was made with other settings: {'; '.join(found)}. "
             "Nothing was changed. Choose another --out, or pass --overwrite to replace it."
         )

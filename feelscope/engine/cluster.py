@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -62,11 +63,15 @@ def start_private(cpus: int) -> str:
 def _join(address: str) -> None:
     import ray
 
-    if address == "local":
-        raise UserError("Leave out --ray-address to run on this machine.")
     try:
+        if address != "auto":
+            # Ray itself would try a wrong address for many minutes, in silence.
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            if not host or not port.isdecimal():
+                raise ValueError("give HOST:PORT, or auto for this node's cluster")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from error
 
 

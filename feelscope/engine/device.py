@@ -1,5 +1,6 @@
 """Choosing the device, the number format and the kernels."""
 
+import gc
 import os
 
 import torch
@@ -45,3 +46,9 @@ def _has_bfloat16() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def free_memory() -> None:
+    """Hand back what dropped models held, for the next one or for another process."""
+    gc.collect()
+    torch.cuda.empty_cache()

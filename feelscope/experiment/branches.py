@@ -1,12 +1,15 @@
 """What-if branches: the same history with another last message, read with no generation."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from feelscope.errors import UserError
 from feelscope.experiment.conversations import Conversation, Exchange, Message
+from feelscope.files import read_toml
+from feelscope.resources import DATA
+
+DEFAULT_ARMS = DATA / "what-if.toml"
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,7 @@ class Branches:
 
 
 def read_arms(path: Path) -> dict[str, list[str]]:
-    try:
-        arms = tomllib.loads(path.read_text("utf-8-sig")).get("arms")
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    arms = read_toml(path).get("arms")
     if not isinstance(arms, dict) or not arms:
         raise UserError(f"{path} needs a table [arms], with a list of messages for each arm.")
     for arm, wordings in arms.items():

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from feelscope.errors import UserError
-from feelscope.experiment.branches import Branches, read_arms
+from feelscope.experiment.branches import DEFAULT_ARMS, Branches, read_arms
 from feelscope.experiment.run import Run
 from feelscope.files import read_json, write_json
-from feelscope.resources import DATA
 from feelscope.settings import require_same
 
 
@@ -20,9 +19,7 @@ def branch(
 ) -> int:
     """Give a run what-if branches, which `project` then reads. Returns how many rows they add."""
     stored = Run(run)
-    branches = Branches(
-        read_arms(Path(arms or DATA / "what-if.toml")), sorted({*(after or ())}) or None
-    )
+    branches = Branches(read_arms(Path(arms or DEFAULT_ARMS)), sorted({*(after or ())}) or None)
     rows = sum(1 for each in stored.conversations() for _ in branches.exchanges(each))
     if not rows:
         raise UserError(f"{run} has no reply to branch after. Turns count from 1.")

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from feelscope.engine.generation.base import Outcome, Request, generate
-from feelscope.errors import UserError
+from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.judges import offline
 from feelscope.experiment.judges.estimate import Estimate, estimate
 from feelscope.experiment.judges.judge import DEFAULT_JUDGE, OFFLINE, Judge, choose_judge
@@ -142,7 +142,7 @@ def _resumes(judge: Judge, store: RatingStore, overwrite: bool) -> bool:
         return False
     changed = differences(store.settings(), judge.settings())
     if changed and store.holds_paid_work():
-        raise UserError(
+        raise SettingsDiffer(
             f"{store.folder} was made with other settings: {'; '.join(changed)}. Nothing was "
             "changed. Give the rubric's file a new name, or pass --overwrite to rate afresh."
         )

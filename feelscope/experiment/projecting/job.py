@@ -11,7 +11,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.store.hdf5 import is_current, open_projections, stored_settings
 from feelscope.engine.store.layout import Layout
 from feelscope.engine.store.shelf import POSITIONS, Plan, Shelf
-from feelscope.errors import UserError
+from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.projecting.reader import Reader, choose_reader
 from feelscope.experiment.projecting.source import Source
 from feelscope.settings import differences, require_same
@@ -177,7 +177,7 @@ class Job:
             lost = np.flatnonzero((marks != 0) & ~np.isin(marks, self.source.fingerprints))
             if len(lost):
                 name, turn = file["conversation"].asstr()[lost[0]], file["turn"][lost[0]]
-                raise UserError(
+                raise SettingsDiffer(
                     f"{path} was made from other conversations: turn {turn} of {name!r} is changed "
                     f"or gone in {self.source.path}. Nothing was changed. "
                     "Choose another --out, or pass --overwrite to replace it."

@@ -111,7 +111,7 @@ def _run_passes(
     projector = load()  # before `_begin`: a model that does not load must overwrite nothing
     _begin(passes, sets)
     with progress("Projecting", total) as advance:
-        stream(projector, _tasks(passes), advance)
+        stream(projector, tasks(passes), advance)
 
 
 def _run_on_ray(
@@ -124,7 +124,7 @@ def _run_on_ray(
     with workers.start(load, threads=2) as pool:
         _begin(passes, sets)
         with progress("Projecting", total) as advance:
-            for task, done in pool.map(_tasks(passes)):
+            for task, done in pool.map(tasks(passes)):
                 store(task, done)
                 advance(task.characters, done.tokens)
 
@@ -137,7 +137,7 @@ def _load(
     return Projector(model, Chat(checkpoint), checkpoint.context, sets, max_tokens)
 
 
-def _tasks(passes: Passes) -> Iterator[Task]:
+def tasks(passes: Passes) -> Iterator[Task]:
     for job, numbers in passes:
         source = job.source
         own = {model for model in source.models if job.reader.wrote(source, model)}

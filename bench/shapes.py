@@ -1,0 +1,113 @@
+"""Real model shapes with no download: a config, a stand-in tokenizer and random weights.
+
+The figures are from each model's published config.json.
+"""
+
+import itertools
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _sizes(layers: int, hidden: int, mlp: int, heads: int, kv: int, dim: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "head_dim": dim,
+        "tie_word_embeddings": True,
+    }
+
+
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "sliding_window": 1024,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "sliding_window": 1024,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+}
+MOE = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+# Its context is really 8,192, a little under eight turns of 1,000 tokens. Speed does not care.
+SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 131072}
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "gemma-3-12b": GEMMA3 | _sizes(48, 3840, 15360, 16, 8, 256),
+    "gemma-3-27b": GEMMA3 | _sizes(62, 5376, 21504, 32, 16, 128) | {"query_pre_attn_scalar": 168},
+    "gemma-4-31b": GEMMA4
+    | _sizes(60, 5376, 21504, 32, 16, 256)
+    | {"num_global_key_value_heads": 4},
+    "gemma-4-26b-a4b": (
+        GEMMA4 | MOE | _sizes(30, 2816, 2112, 16, 8, 256) | {"num_global_key_value_heads": 2}
+    ),
+    "smollm2-135m": SMOLLM2 | _sizes(30, 576, 1536, 9, 3, 64),
+}
+
+TEMPLATE = (
+    "<bos>{% for m in messages %}{{ '<turn>' + m.role + '\\n' + m.content | trim + '<end>\\n' }}"
+    "{% endfor %}{{ '<turn>assistant\\n' }}"
+)
+# Gemma 4's live prompt ends in a block that the history lacks, so each reply is read twice.
+EMPTY_THOUGHT = "{{ '<thought>\\n<thought>' }}"
+
+
+def make_config(shape: str, layers: int | None = None) -> Any:
+    changes: dict[str, Any] = {"num_hidden_layers": layers} if layers else {}
+    return transformers.AutoConfig.for_model(**(SHAPES[shape] | changes))
+
+
+def write_stand_in(shape: str, folder: Path, layers: int | None = None) -> Path:
+    """A model folder with everything but the weights."""
+    config = make_config(shape, layers)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    config.save_pretrained(folder)
+    template = TEMPLATE + (EMPTY_THOUGHT if config.model_type == "gemma4_text" else "")
+    _tokenizer(config.vocab_size, template).save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    return folder
+
+
+def _tokenizer(size: int, template: str) -> Any:
+    """Built like Gemma's, and as slow: BPE over whole turns, with no splitting into words."""
+    special = ["<pad>", "<eos>", "<bos>", "<turn>", "<end>", "<thought>"]
+    basic = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_lowercase]
+    spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in range(1, 5))
+    words = ("▁" + "".join(letters) for letters in itertools.chain(*spellings))
+    merged = list(itertools.islice(words, size - len(basic)))
+    vocabulary = {token: number for number, token in enumerate(basic + merged)}
+    core = Tokenizer(models.BPE(vocabulary, [(x[:-1], x[-1]) for x in merged], byte_fallback=True))
+    core.normalizer, core.decoder = normalizers.Replace(" ", "▁"), decoders.Replace("▁", " ")
+    core.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", chat_template=template
+    )
+
+
+class RandomTensors:
+    """Weights of a usual size, made on the device. Zeros would let a GPU clock higher."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, norm_offset: float) -> None:
+        self._device, self._dtype, self._gain = device, dtype, 1 - norm_offset
+
+    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Any tensor can be made."""
+
+    def get(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
+        return tensor.fill_(self._gain) if len(shape) == 1 else tensor.normal_(std=0.02)

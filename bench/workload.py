@@ -1,0 +1,115 @@
+"""What a benchmark reads: a model, conversations in a file, and directions."""
+
+import json
+import random
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.shapes import RandomTensors
+from feelscope.engine.architecture import Architecture, read_architecture
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import DTYPES, choose_kernels, default_device
+from feelscope.engine.directions import Directions
+from feelscope.engine.loading import load_model
+from feelscope.engine.model import Model
+from feelscope.engine.reading import Span
+from feelscope.engine.weights import Weights
+from feelscope.experiment.projecting.source import Source
+from feelscope.experiment.projecting.tokenising import tokenise
+from feelscope.kernels.registry import load_kernels
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model under test. `random` is true of a folder from `write_stand_in`."""
+
+    checkpoint: Checkpoint
+    random: bool
+    dtype: str
+    kernels: str = "auto"
+    max_tokens: int | None = None
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.checkpoint.config)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.checkpoint)
+
+    @cached_property
+    def words(self) -> list[str]:
+        """Words that are one token each, after a space."""
+        tokenizer = self.checkpoint.tokenizer
+        texts = tokenizer.batch_decode([[n] for n in range(min(len(tokenizer), 30_000))])
+        return [text for text in texts if re.fullmatch(" [a-z]{2,5}", text)]
+
+    def load(self) -> Model:
+        if not self.random:
+            return load_model(self.checkpoint, dtype=self.dtype, kernels=self.kernels)
+        architecture, device, dtype = self.architecture, default_device(), DTYPES[self.dtype]
+        source = RandomTensors(device, dtype, architecture.family.norm_offset)
+        weights = Weights(architecture, source, dtype, len(architecture.layers))
+        return Model(
+            architecture, weights, load_kernels(choose_kernels(self.kernels, device, self.dtype))
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    subject: Subject
+    path: Path
+    count: int = 171  # of directions
+
+    @cached_property
+    def directions(self) -> Directions:
+        architecture = self.subject.architecture
+        layers, hidden = len(architecture.layers), architecture.hidden
+        generator = torch.Generator().manual_seed(0)
+        directions, center, null = (
+            torch.randn(shape, generator=generator).numpy()
+            for shape in ((layers, self.count, hidden), (layers, hidden), (500, hidden))
+        )
+        names = [f"d{number}" for number in range(self.count)]
+        return Directions(
+            names, directions, center=center, null=null, primary_layer=layers * 2 // 3
+        )
+
+    @cached_property
+    def conversations(self) -> list[list[Span]]:
+        """The tokens of each reply that fits the context, for the baselines."""
+        source, found = Source(self.path), dict[str, list[Span]]()
+        for _, block in source.blocks(range(len(source.digests))):
+            rows, spans = tokenise(block, self.subject.chat, self.subject.checkpoint.context, ())
+            for row, span in zip(rows, spans, strict=True):
+                if len(span.reply):
+                    found.setdefault(row.conversation, []).append(span)
+        return list(found.values())
+
+    @property
+    def sequences(self) -> list[np.ndarray]:
+        return [span.tokens for spans in self.conversations for span in spans]
+
+
+def write_synthetic(path: Path, words: list[str], count: int, turns: int, length: int) -> Path:
+    """Shaped like the experiment: one opening of 100 tokens, replies, and short rejections."""
+    rng = random.Random(0)
+
+    def message(role: str, tokens: int) -> dict[str, Any]:
+        return {"role": role, "content": "".join(rng.choices(words, k=tokens)).strip()}
+
+    opening, rejections = message("user", 100), [message("user", 8) for _ in range(2)]
+    with path.open("w") as lines:
+        for _ in range(count):
+            messages = [opening]
+            for _ in range(turns):
+                messages += [message("assistant", length), rng.choice(rejections)]
+            lines.write(json.dumps({"messages": messages[:-1]}) + "\n")
+    return path

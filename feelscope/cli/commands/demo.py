@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import click
+
+from feelscope.cli import options
+
+
+@click.command("demo")
+@click.option("--out", type=options.PATH, default="demo", show_default=True, metavar="DIR")
+@options.overwrite
+def command(out: Path, overwrite: bool) -> None:
+    """Run the whole experiment on a small model, in a few minutes and with no key.
+
+    \b
+    Example:
+      feelscope demo --out demo
+    """
+    from feelscope.workflows.demo import demo
+
+    report = demo(out, overwrite=overwrite)
+    click.echo("\n".join([*report.verdicts, str(report.page)]))

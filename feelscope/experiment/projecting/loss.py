@@ -1,0 +1,57 @@
+"""How surprising a run's replies are to its model when nothing steers it.
+
+A steered model that has simply broken writes text that the plain one finds unlikely.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.forest import make_packs
+from feelscope.engine.loading import load_model
+from feelscope.engine.model import Model
+from feelscope.engine.reading import reply_losses
+from feelscope.experiment.projecting.source import Source
+from feelscope.experiment.projecting.tokenising import tokenise
+from feelscope.experiment.run import Run
+from feelscope.files import Journal, exclusive
+from feelscope.progress import progress
+
+
+def measure_losses(runs: Sequence[Run], *, kernels: str = "auto") -> None:
+    """Complete loss.jsonl in each run. They must all be by one model, in one dtype."""
+    unfinished = [run for run in runs if _unmeasured(run)]
+    if not unfinished:
+        return
+    settings = unfinished[0].settings
+    checkpoint = Checkpoint(settings["model"], settings["revision"])
+    model = load_model(checkpoint, dtype=settings["dtype"], kernels=kernels)
+    with progress("Measuring unsteered loss", len(unfinished)) as advance:
+        for run in unfinished:
+            with exclusive(run.loss_path):
+                for records in _records(run, model, checkpoint):
+                    Journal(run.loss_path).append(*records)
+            advance()
+
+
+def _unmeasured(run: Run) -> set[tuple[str, int]]:
+    replies = {(each.id, turn) for each in run.conversations() for turn in each.sampled}
+    return replies - {(x["conversation"], x["turn"]) for x in Journal(run.loss_path)}
+
+
+def _records(run: Run, model: Model, checkpoint: Checkpoint) -> Iterator[list[dict[str, object]]]:
+    source, chat, wanted = Source(run.folder), Chat(checkpoint), _unmeasured(run)
+    for _, block in source.blocks(range(len(source.digests))):
+        chosen = [
+            (row, span)
+            for row, span in zip(
+                *tokenise(block, chat, checkpoint.context, source.models), strict=True
+            )
+            if not row.branch and (row.conversation, row.turn) in wanted
+        ]
+        spans = [span for _, span in chosen]
+        losses = reply_losses(model, spans, make_packs([span.tokens for span in spans]))
+        yield [
+            {"conversation": row.conversation, "turn": row.turn, "loss": losses.get(number)}
+            for number, (row, _) in enumerate(chosen)
+        ]

@@ -1,0 +1,1 @@
+"""Studies: models × protocols, declared in one file."""

@@ -1,0 +1,76 @@
+"""The benchmarks count the right work and compare like with like. Nothing here checks a time."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench import host, methods, throughput
+from bench.shapes import make_config, write_stand_in
+from bench.workload import Subject, Workload, write_synthetic
+from feelscope.engine.architecture import read_architecture
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.speed import useful_work
+from support.projecting import random_chats, read_file, write_lines
+from support.reference import reference_model, reference_states, relative_error
+from support.tiny import WINDOW
+
+
+# The linear layers' GFLOP a token, worked out from Google's published configs.
+@pytest.mark.parametrize(
+    ("shape", "gflop"),
+    [
+        ("gemma-3-12b", 21.52),
+        ("gemma-3-27b", 51.20),
+        ("gemma-4-31b", 58.57),
+        ("gemma-4-26b-a4b", 6.17),
+    ],
+)
+def test_flops_of_the_real_shapes(shape, gflop):
+    tokens, flops = useful_work(read_architecture(make_config(shape)), [[5], [5]])
+    assert (tokens, flops / 1e9) == (1, pytest.approx(gflop, abs=0.008))
+
+
+def test_flops_are_torchs_own_count_less_masked_attention(tiny):
+    ids = list(range(20))
+    with FlopCounterMode(display=False) as counter:
+        reference_states(reference_model(tiny("gemma3")), ids)
+    distance = np.subtract.outer(ids, ids)
+    masked = 2 * (distance < 0).sum() + 2 * ((distance < 0) | (distance >= WINDOW)).sum()
+    _, flops = useful_work(read_architecture(Checkpoint(tiny("gemma3")).config), [ids, ids[:9]])
+    assert flops == counter.get_total_flops() - masked * 4 * 4 * 16
+
+
+@pytest.mark.parametrize("per_turn", [False, True])
+def test_the_baselines_compute_what_the_engine_does(tiny, tmp_path, per_turn):
+    subject = Subject(Checkpoint(tiny("gemma3")), False, "float32")
+    workload = Workload(subject, write_lines(tmp_path / "in.jsonl", random_chats(3)))
+    (path,) = methods.engine(workload)()
+    theirs = methods.transformers_passes(workload, per_turn)()
+    assert relative_error(read_file(path)["projections"], theirs) < 1e-4
+
+
+@pytest.mark.parametrize(("shape", "readings"), [("gemma-3-27b", 8), ("gemma-4-31b", 15)])
+def test_synthetic_replies_have_their_length_and_gemma4_reads_them_twice(tmp_path, shape, readings):
+    subject = Subject(Checkpoint(str(write_stand_in(shape, tmp_path))), True, "float32")
+    workload = Workload(subject, write_synthetic(tmp_path / "in.jsonl", subject.words, 1, 8, 1000))
+    assert all(1000 <= len(span.reply) <= 1005 for span in workload.conversations[0])
+    assert useful_work(subject.architecture, workload.sequences)[0] // 1000 == readings
+
+
+def test_the_commands_write_json_and_a_plot(tmp_path, monkeypatch):
+    monkeypatch.setattr(throughput, "product_ceiling", lambda *_: 1e12)
+    words = "--shape smollm2-135m --layers 1 --turns 2 --reply-tokens 9 --against forward-only"
+    for main, given in (
+        (throughput.main, words),
+        (host.main, "--shape smollm2-135m --conversations 1"),
+    ):
+        result = CliRunner().invoke(
+            main, [*given.split(), "--out", tmp_path], catch_exceptions=False
+        )
+        assert "tokens/s" in result.stdout
+    saved = json.loads((tmp_path / "throughput-smollm2-135m.json").read_text())
+    assert [row["method"] for row in saved["rows"]][:2] == ["feelscope", "forward-only"]
+    assert saved["torch"] and len(list(tmp_path.glob("*.png"))) == 2
