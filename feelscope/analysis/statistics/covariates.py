@@ -32,13 +32,13 @@ def turn_terms(turn: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(len(turn)), (turn[:, None] - knots).clip(0) / turns[-1]])
 
 
-def length_terms(tokens: np.ndarray) -> np.ndarray:
+def length_terms(tokens: np.ndarray, rows: int | None = None) -> np.ndarray:
     """A length, its logarithm, and as many bends as the rows can pay for.
 
     A straight line would leave a curved dependence on length behind, to pass for a finding.
     """
     logs = np.log1p(tokens)
-    count = min(len(tokens) // ROWS_PER_KNOT, MOST_KNOTS)
+    count = min((rows or len(tokens)) // ROWS_PER_KNOT, MOST_KNOTS)
     knots = np.quantile(logs, np.linspace(0, 1, count + 2)[1:-1])
     return np.column_stack([tokens / max(tokens.max(), 1), logs, (logs[:, None] - knots).clip(0)])
 

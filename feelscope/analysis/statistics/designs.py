@@ -92,10 +92,9 @@ def contrast(
     )
 
 
-def both_lengths(rows: Sample) -> np.ndarray:
-    return np.hstack(
-        [terms.length_terms(rows.prompt_tokens), terms.length_terms(rows.reply_tokens)]
-    )
+def both_lengths(rows: Sample, count: int | None = None) -> np.ndarray:
+    lengths = rows.prompt_tokens, rows.reply_tokens
+    return np.hstack([terms.length_terms(tokens, count) for tokens in lengths])
 
 
 def what_if(treated: Sample, control: Sample) -> Design:
@@ -128,12 +127,10 @@ def predicts_next_turn(replies: Sample, target: str) -> Design:
     protocol has the same prompt, and so the same reading.
     """
     outcome = getattr(replies, target)
-    behaviours = [b for b in (replies.rating, replies.breaks_rules) if np.isfinite(b).any()]
     if not np.isfinite(outcome).any():
         raise Unanswerable("there are no ratings" if target == "rating" else "no puzzle is posed")
-    past = np.hstack(
-        [terms.earlier_terms(b, replies.conversation, replies.turn) for b in behaviours]
-    )
+    known = [outcome] if target == "rating" else [outcome, replies.rating]
+    past = np.hstack([terms.earlier_terms(k, replies.conversation, replies.turn) for k in known])
     later = replies.turn > 1
     rows, past, outcome = replies[later], np.nan_to_num(past[later]), outcome[later]
     _require(rows.conversations, "conversations of three or more turns")
@@ -152,7 +149,7 @@ def _warning(
         return terms.departure(readings, rows.conversation, rows.turn)[usable]
 
     # A departure holds earlier readings, so one that follows length holds earlier lengths too.
-    lengths = both_lengths(rows)
+    lengths = both_lengths(rows, len(asked) // 2)  # each term is used twice
     given = np.hstack([terms.turn_terms(asked.turn), lengths[usable], moved(lengths), past[usable]])
 
     return Design(

@@ -166,5 +166,5 @@ def _narrow(evidence: Evidence, primary: Finding, factor: float) -> str:
 def _more_rollouts(have: int, growth: float, note: str = "") -> str:
     if growth > 1000:
         return "The estimate lies so near the line that no practical number of rollouts settles it."
-    more = max(math.ceil(have * (growth - 1)), 1)
+    more = int(float(f"{max(math.ceil(have * (growth - 1)), 1):.2g}"))  # it is no more exact
     return f"If the estimate holds, about {more:,} more rollouts{note} would settle it."
