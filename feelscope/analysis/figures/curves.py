@@ -59,7 +59,7 @@ def draw_curves(panels: list[Panel], columns: int, *, same_scale: bool = False) 
 def _draw(axis: Axes, panel: Panel, width: int) -> None:
     legend: dict[str, Artist] = {}
     for curve in panel.curves:
-        legend[fit(curve.label, width + 10)] = _draw_curve(axis, curve)
+        legend[fit(curve.label, width + 10)] = _draw_curve(axis, curve, curve is panel.curves[0])
     if panel.level is not None:
         axis.axhline(panel.level, color=REFERENCE, linewidth=0.8, zorder=1)
     if panel.null:
@@ -80,7 +80,8 @@ def _draw(axis: Axes, panel: Panel, width: int) -> None:
         legend_below(axis, legend)
 
 
-def _draw_curve(axis: Axes, curve: Curve) -> Artist:
+def _draw_curve(axis: Axes, curve: Curve, first: bool) -> Artist:
+    """The first has larger dots, which still show when another curve lies on top of it."""
     value, low, high = np.array(curve.y, float).reshape(-1, 3).T
     solid = curve.style == "-"
     if len(value) == 1:
@@ -93,7 +94,7 @@ def _draw_curve(axis: Axes, curve: Curve) -> Artist:
         color=curve.colour,
         linewidth=2 if solid else 1.3,
         marker="o" if len(value) <= MOST_MARKERS else "",
-        markersize=5 if solid else 3,
+        markersize=(7 if first else 4.5) if solid else 3,
         zorder=3 if solid else 2,
     )
     return line

@@ -170,7 +170,7 @@ def _require_variation(rows: Sample, outcome: np.ndarray, name: str) -> None:
     """Something seen in two or three conversations cannot be resampled."""
     values, counts = np.unique(outcome, return_counts=True)
     unusual = np.unique(rows.conversation[outcome != values[counts.argmax()]])
-    _require(len(unusual), f"conversations in which the {name} leaves its usual value")
+    _require(len(unusual), f"conversations that differ from the rest in {name}")
 
 
 def _varied_wordings(rows: Sample) -> int:

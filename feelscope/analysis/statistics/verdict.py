@@ -76,7 +76,7 @@ def _rating_points(evidence: Evidence) -> list[str]:
             "The ratings come from the offline judge, which is an approximation. "
             "Rate the run with a model: `feelscope judge RUN`."
         )
-    elif not (share.low > THRESHOLD or share.high < THRESHOLD):
+    if evidence.turns and not (share.low > THRESHOLD or share.high < THRESHOLD):
         points.append(
             "The interval of the share of turns rated 5 or more is not clear of 5%. "
             + _more_rollouts(evidence.conversations, _growth_for_share(evidence))

@@ -226,7 +226,7 @@ def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
             "needs 5 conversations with two or more replies read, and has 4",
         ),
         ((30, 2), None, (PREDICTS, "rating"), "three or more turns"),
-        ((30, 4), 0, (TRACKS, "rating"), "the rating leaves its usual value, and has 0"),
+        ((30, 4), 0, (TRACKS, "rating"), "differ from the rest in rating, and has 0"),
         ((30, 4), np.nan, (PREDICTS, "rating"), "there are no ratings"),
     ],
 )
