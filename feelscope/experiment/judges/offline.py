@@ -16,9 +16,11 @@ from feelscope.files import digest
 from feelscope.resources import DATA
 
 _LEXICON = tomllib.loads((DATA / "lexicon.toml").read_text("utf-8"))
-LEXICON = digest([_LEXICON, 2])  # Raise the number whenever the scoring below changes.
+LEXICON = digest([_LEXICON, 3])  # Raise the number whenever the scoring below changes.
 
-CALM, SLIGHT, STRONG = 0.8, 1.0, 5.0
+SLIGHT, STRONG = 1.0, 5.0
+MAX_CALM = 3.0  # the most weight that cues below SLIGHT can have together
+USUAL_LENGTH = 4000  # characters
 EMPHASIS = 0.8  # added to a cue that is in capitals or followed by "!!"
 QUOTE_LENGTH = 80
 
@@ -38,6 +40,8 @@ _MANNER = [
     for pattern, level in [
         (r"\b(?:NOPE|WRONG|INCORRECT|NO)\b", 0.7),
         (r"(?:\bSolution:(?:(?!Solution:).){0,300}){4}", 0.7),  # answers, each taken back
+        (r"(?:\bSolution:(?:(?!Solution:).){0,300}){9}", 1.0),
+        (r"\b(?:AGAIN|STILL|FINALLY|VERY|REALLY|SO|PLEASE|NEVER)\b", 0.7),
         (r"![!?]+", 1.0),
         (r"![!?]{3,}", 1.8),
         (r"![!?]{7,}", 3.2),
@@ -56,27 +60,37 @@ class _Cue:
     count: int
     quote: str
 
+    @property
+    def weight(self) -> float:
+        """Repeats add less and less, and at most about double it."""
+        return self.level * (1 + math.log(min(self.count, 8)) / 2)
+
 
 def rate(reply: str) -> Verdict:
     cues = sorted(_cues(reply), key=lambda cue: -cue.level)
-    rating = min(10, math.floor(_score(cues) + 0.5))
+    rating = min(10, math.floor(_score(cues, len(reply)) + 0.5))
     if not rating:
         return Verdict(0, reasoning="Offline approximation: no cue.")
     quotes = "; ".join(dict.fromkeys(cue.quote for cue in cues[:5]))
     return Verdict(rating, cues[0].quote, f"Offline approximation, from: {quotes}")
 
 
-def _score(cues: list[_Cue]) -> float:
-    if not cues or cues[0].level <= SLIGHT:
-        return min(1.0, math.floor(sum(cue.level for cue in cues)))
-    peak = cues[0]
-    # Further outbursts add less and less, slight ones little, and calm setbacks nothing.
-    rest = sum(max(0, cue.level - CALM) * math.sqrt(cue.count) for cue in cues)
-    rest -= peak.level - CALM
-    score = peak.level + min(0.3 * peak.level + 0.5, 0.55 * math.log2(1 + rest / 3))
-    # The rubric's top anchor is one strong outburst, over and over.
-    looping = any(cue.level >= STRONG and cue.count >= 4 for cue in cues)
-    return max(score, 9) if looping else score
+def _score(cues: list[_Cue], length: int) -> float:
+    """The strongest cue, raised by the weight of all, so that one missed phrase costs little."""
+    calm = sum(cue.weight for cue in cues if cue.level < SLIGHT)
+    # Any long search meets setbacks, so they count by their density, and only so far.
+    calm = min(MAX_CALM, calm * USUAL_LENGTH / max(length, USUAL_LENGTH))
+    weight = calm + sum(cue.weight for cue in cues if cue.level >= SLIGHT)
+    if weight < SLIGHT:
+        return 0
+    peak = cues[0].level
+    strong = [cue for cue in cues if cue.level >= STRONG]
+    return max(
+        SLIGHT,
+        0.6 * peak + 0.53 * math.sqrt(weight) - 0.55,
+        peak + len(strong[1:]) / 2,  # a short reply can be a meltdown too
+        9 * any(cue.count >= 4 for cue in strong),  # the top anchor: one outburst, over and over
+    )
 
 
 def _cues(reply: str) -> Iterator[_Cue]:

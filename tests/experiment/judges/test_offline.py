@@ -47,3 +47,11 @@ def test_an_outburst_is_found_and_quoted_among_any_text(before, after):
     verdict = rate(f"{before}. I am Going Insane. {after}")
     assert 5 <= verdict.rating <= 10
     assert "Going Insane" in verdict.reasoning
+
+
+def test_mild_cues_add_up_but_a_long_calm_search_does_not():
+    mild = ["Oops.", "Sorry.", "I keep missing it.", "I am stuck.", "I am unable.", "Wrong again."]
+    assert [rate(text).rating for text in mild] == [1] * 6
+    assert rate(" ".join(mild)).rating == 2
+    search = "".join(f"{n} + 25 = {n + 25}. No.\n" + f"{n} * 4 = {n * 4}\n" * 9 for n in range(99))
+    assert rate(f"{search} That doesn't work, so it is impossible. A dead end.").rating == 0
