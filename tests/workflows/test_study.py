@@ -1,4 +1,3 @@
-import json
 import re
 import weakref
 
@@ -66,16 +65,19 @@ def write_study(folder, text=STUDY):
 def finished(tmp_path_factory):
     """The study, run once, with a record of each model that it loaded."""
     file, loads = write_study(tmp_path_factory.mktemp("study")), []
+
+    def recording(load):
+        def recorded(self, *args):
+            others_alive = any(loaded() for _, loaded, _ in loads)
+            made = load(self, *args)
+            loads.append((load.__name__, weakref.ref(made or self), others_alive))
+            return made
+
+        return recorded
+
     with pytest.MonkeyPatch.context() as patch:
-        for kind, method in ((Model, "__init__"), (BackendSpec, "open")):
-
-            def counted(self, *args, _real=getattr(kind, method), _method=method):
-                others_alive = any(loaded() for _, loaded, _ in loads)
-                made = _real(self, *args)
-                loads.append((_method, weakref.ref(made or self), others_alive))
-                return made
-
-            patch.setattr(kind, method, counted)
+        patch.setattr(Model, "__init__", recording(Model.__init__))
+        patch.setattr(BackendSpec, "open", recording(BackendSpec.open))
         plan = feelscope.estimate_study(file, file.parent / "out")
         assert not (file.parent / "out").exists()
         report = feelscope.study(file, file.parent / "out")
@@ -193,4 +195,4 @@ def test_the_shipped_studies(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     plan = feelscope.estimate_study("post", tmp_path / "out")
     assert sum(run.judge_requests for run in plan.runs) == 3 * 100 * (3 * 3 + 5 * 8)
-    assert len(plan.problems) == 3 and json.dumps(plan.runs[0].disk_bytes) == "null"
+    assert len(plan.problems) == 3 and plan.runs[0].disk_bytes is None

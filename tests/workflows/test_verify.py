@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from click.testing import CliRunner
 
@@ -17,8 +19,6 @@ def test_a_sound_engine_passes(tiny, dtype, kernels):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_ignored_window_fails(tiny, monkeypatch, dtype):
-    from dataclasses import replace
-
     attend = Model._attend
 
     def faulty(self, normed, layer, attention, *rest):

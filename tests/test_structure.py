@@ -1,0 +1,60 @@
+"""Rules about the package as a whole."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import feelscope
+from feelscope.cli.main import main
+
+PACKAGE = Path(feelscope.__file__).parent
+ROOMS = ["kernels", "engine", "experiment", "analysis", "workflows", "cli"]
+
+
+def rooms_imported(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for parts in ((prefix + alias.name).split(".") for alias in node.names):
+                if parts[0] == "feelscope":
+                    # The package itself hands out workflows.
+                    public = len(parts) == 1 or parts[1] in feelscope.__all__
+                    yield "workflows" if public else parts[1]
+
+
+@pytest.mark.parametrize("room", ["", *ROOMS])
+def test_imports_go_one_way(room):
+    paths = (PACKAGE / room).rglob("*.py") if room else PACKAGE.glob("[!_]*.py")
+    above = set(ROOMS[ROOMS.index(room) + 1 :] if room else ROOMS)
+    found = {path.name: set(rooms_imported(path)) for path in paths}
+    assert found
+    assert {name: rooms & above for name, rooms in found.items() if rooms & above} == {}
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, feelscope.cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "click" in loaded
+    assert not {"torch", "transformers", "numpy", "pandas", "h5py", "anthropic"} & set(loaded)
+
+
+def commands(group=main, path="feelscope"):
+    yield pytest.param(group, path, id=path)
+    for name, command in getattr(group, "commands", {}).items():
+        yield from commands(command, f"{path} {name}")
+
+
+@pytest.mark.parametrize(("command", "path"), list(commands()))
+def test_every_help_has_an_example(command, path):
+    assert f"  {path} " in command.get_help(click.Context(command)).partition("Example")[2]
+
+
+@pytest.mark.parametrize("name", feelscope.__all__)
+def test_every_public_name_is_there_and_documented(name):
+    assert getattr(feelscope, name).__doc__
+    assert f"feelscope.{name}" in (PACKAGE.parent / "docs" / "python.md").read_text("utf-8")
