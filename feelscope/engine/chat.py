@@ -80,8 +80,14 @@ class Chat:
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's text. A character that spans several tokens belongs to the last."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
+        stream, pieces = DecodeStream(skip_special_tokens=False), []
+        for token in ids:
+            try:
+                pieces.append(stream.step(self.tokenizer.backend_tokenizer, token) or "")
+            except Exception:  # a bare one, for sampled byte tokens that spell no character
+                pieces.append("\ufffd" + self.decode([token]))
+                stream = DecodeStream(skip_special_tokens=False)
+        return pieces
 
     def _turn_boundary(self) -> re.Pattern[str]:
         """Matches just before the template's special tokens, where the tokenizer splits anyway."""

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.errors import UserError
+from support.gemma import make_gemma_tokenizer
 
 fragments = ["<end_of_turn>", "<start_of_turn>", "<bos>", "<end_of", " ", "\n", "hello", "😭", "é"]
 texts = st.lists(st.sampled_from(fragments) | st.text(max_size=3), max_size=8).map("".join)
@@ -44,3 +45,11 @@ def test_a_dropped_system_message_is_refused(tiny):
     checkpoint.tokenizer.chat_template = "{{ messages[-1].content }}"
     with pytest.raises(UserError, match="drops its system message"):
         Chat(checkpoint).render([("system", "be calm"), ("user", "hello")])
+
+
+def test_sampled_bytes_that_spell_no_character_still_get_pieces(tiny):
+    checkpoint = Checkpoint(tiny("gemma3"))
+    checkpoint.tokenizer = make_gemma_tokenizer()
+    tokens = ["hello", "<0xC3>", "<0xA9>", "<0xF0>", "▁t", "he"]  # é, then an emoji broken off
+    pieces = Chat(checkpoint).pieces(checkpoint.tokenizer.convert_tokens_to_ids(tokens))
+    assert pieces == ["hello", "", "é", "", "\ufffd t", "he"]
