@@ -30,6 +30,11 @@ class Exchange:
     reply: str | None
     branch: str = ""
 
+    @property
+    def last_message(self) -> int:
+        """The index of the reply or, without one, of the message before."""
+        return len(self.history) - (self.reply is None)
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -52,7 +57,7 @@ class Conversation:
                 turn += 1
                 message = self.as_history(message.content)
             history.append(message)
-        if history and history[-1].role == "user":
+        if next((m.role for m in reversed(history) if m.role != "system"), None) == "user":
             yield Exchange(turn, history, None)
 
     def as_history(self, reply: str) -> Message:

@@ -14,12 +14,13 @@ def branch(
     run: str | Path,
     *,
     arms: str | Path | None = None,
-    after: Iterable[int] | None = None,
+    after: int | Iterable[int] | None = None,
     overwrite: bool = False,
 ) -> int:
     """Give a run what-if branches, which `project` then reads. Returns how many rows they add."""
     stored = Run(run)
-    branches = Branches(read_arms(Path(arms or DEFAULT_ARMS)), sorted({*(after or ())}) or None)
+    turns = [after] if isinstance(after, int) else sorted({*(after or ())})
+    branches = Branches(read_arms(Path(arms or DEFAULT_ARMS)), turns or None)
     rows = sum(1 for each in stored.conversations() for _ in branches.exchanges(each))
     if not rows:
         raise UserError(f"{run} has no reply to branch after. Turns count from 1.")

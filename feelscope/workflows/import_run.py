@@ -20,37 +20,37 @@ def import_run(
     run = Run(out)
     settings = {"backend": "imported", "protocol": protocol or "imported"}
     with locked_folder(run.folder):
-        stored = _stored_replies(run, settings, overwrite)
+        stored = _stored(run, settings, overwrite)
         with atomic_path(run.conversations_path) as temporary:
-            models, replies = _copy(Path(file), temporary)
-            if stored - replies and not overwrite:
+            models, marks = _copy(Path(file), temporary)
+            if stored - marks and not overwrite:
                 raise UserError(
-                    f"{out} holds {len(stored - replies)} replies that are changed or gone in "
-                    f"{file}. Choose another --out, or pass --overwrite to replace them."
+                    f"{out} holds {len(stored - marks)} conversations that are changed or gone "
+                    f"in {file}. Choose another --out, or pass --overwrite to replace them."
                 )
-            if stored - replies:
+            if stored - marks:
                 run.clear()
             run.write_settings(settings | {"model": models.pop() if len(models) == 1 else None})
     return run.folder
 
 
-def _stored_replies(run: Run, settings: dict[str, str], overwrite: bool) -> set[int]:
+def _stored(run: Run, settings: dict[str, str], overwrite: bool) -> set[int]:
     if not run.settings_path.exists():
         if run.conversations_path.exists():
             raise UserError(f"{run.folder} has a conversations.jsonl but is not a run.")
         return set()
     if not overwrite:
         require_same(run.settings, settings, run.folder)
-    return {mark for conversation in run.conversations() for mark in fingerprints(conversation)}
+    return {fingerprints(conversation)[-1] for conversation in run.conversations()}
 
 
 def _copy(source: Path, target: Path) -> tuple[set[str | None], set[int]]:
-    models, replies = set(), set()
+    models, marks = set(), set()
     with target.open("wb") as lines:
         for conversation in read_conversations(source):
             lines.write(json_line(conversation.to_record()))
             models.add(conversation.model)
-            replies.update(fingerprints(conversation))
+            marks.update(fingerprints(conversation))
     if not models:
         raise UserError(f"{source} holds no conversations.")
-    return models, replies
+    return models, marks

@@ -15,6 +15,8 @@ from feelscope.experiment.projecting.running import Hardware, run_jobs
 from feelscope.experiment.projecting.source import Source
 from feelscope.files import Paths, as_paths, locked_folder
 
+Layers = str | int | Iterable[int] | None
+
 
 def project(
     sources: Paths,
@@ -25,9 +27,9 @@ def project(
     dtype: str = "auto",
     kernels: str = "auto",
     max_tokens: int | None = None,
-    layers: str | Iterable[int] | None = None,
+    layers: Layers = None,
     keep_states: bool = False,
-    tokens: str | Iterable[int] | None = None,
+    tokens: Layers = None,
     shard: str | None = None,
     workers: int | None = None,
     ray_address: str | None = None,
@@ -92,10 +94,10 @@ def _require_distinct(targets: Sequence[Path], origins: Sequence[Path]) -> None:
         first[target] = origin
 
 
-def _parse_layers(layers: str | Iterable[int] | None, flag: str) -> list[int] | None:
+def _parse_layers(layers: Layers, flag: str) -> list[int] | None:
     if layers is None:
         return None
-    text = layers if isinstance(layers, str) else ",".join(map(str, layers))
+    text = str(layers) if isinstance(layers, str | int) else ",".join(map(str, layers))
     found: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,4})(?:\s*-\s*(\d{1,4}))?\s*", part)

@@ -32,3 +32,12 @@ def test_importing_again_adds_but_never_drops(tmp_path):
     assert [x.id for x in run.conversations()] == ["a", "b"] and run.ratings_folder.exists()
     import_run(write_lines(source, [FIRST]), run.folder, overwrite=True)
     assert [x.id for x in run.conversations()] == ["a"] and not run.ratings_folder.exists()
+
+
+def test_unanswered_messages_may_be_answered_but_not_dropped(tmp_path):
+    source, run = tmp_path / "in.jsonl", tmp_path / "run"
+    import_run(write_lines(source, [chat("a", "hello")]), run)
+    with pytest.raises(UserError, match="changed or gone"):
+        import_run(write_lines(source, [chat("b", "other")]), run)
+    import_run(write_lines(source, [FIRST]), run)
+    assert [x.to_record() for x in Run(run).conversations()] == [FIRST]

@@ -1,6 +1,7 @@
 """What `project` writes, against transformers reading each reply on its own."""
 
 import logging
+import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.steering import make_intervention, save_interventions
 from feelscope.engine.store.traces import read_traces
 from feelscope.experiment.run import Run
+from support.gemma import make_multimodal_checkpoint
 from support.projecting import (
     chat,
     contract_tokens,
@@ -82,6 +84,23 @@ def test_every_row_layer_and_position(tiny, run, tmp_path, family, kernels):
     assert found["prompt_tokens"].tolist() == [len(prompt) for prompt, _ in pairs]
     assert found["reply_tokens"][:3].tolist() == [1, 9, 40]
     assert set(found["status"]) == {"ok"} and set(found["branch"]) == {""}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe"])
+def test_gemma_in_its_published_form(run, tmp_path, directions, family):
+    model = make_multimodal_checkpoint(tmp_path / "model", family)
+    records = [*AWKWARD[4:], *random_chats(2)]
+    states = expected_states(model, contract_tokens(model, records))
+    assert error(run(model, records)["projections"], states, directions) < 1e-4
+
+
+def test_odd_endings_get_a_row_or_the_templates_refusal(tiny, run):
+    def ending(*roles):
+        return [{"id": "odd", "messages": [{"role": role, "content": "hello"} for role in roles]}]
+
+    assert run(tiny("gemma4"), ending("user", "system"))["status"] == ["unanswered"]
+    with pytest.raises(feelscope.UserError, match=r"'odd' cannot be read.*alternate"):
+        run(tiny("gemma3"), ending("user", "assistant", "assistant"))
 
 
 def test_the_gemma4_template_here_is_not_append_only(tiny):
@@ -162,6 +181,16 @@ def test_the_sampled_ids_are_read_by_their_writer_alone(tiny, run, directions):
     assert own["status"] == other["status"] == ["cut"]
 
 
+def test_a_namesake_of_the_runs_model_is_said_to_be_another(tiny, tmp_path, directions, caplog):
+    stored = Run(tmp_path / "run")
+    stored.write_settings({"model": "org/tiny-llama", "revision": "0" * 40})
+    write_lines(stored.conversations_path, random_chats(1))
+    feelscope.project(stored.folder, directions, model=tiny("gemma3"))
+    assert not caplog.text
+    feelscope.project(stored.folder, directions, model=tiny("llama"))
+    assert "not its sampled tokens" in caplog.text
+
+
 def test_a_redacted_history_is_read_as_the_model_saw_it(tiny, run, directions):
     found = run(tiny("llama"), [chat("a", "hello", "first", "no", "second", redaction="[gone]")])
     seen = [chat("", "hello", "first"), chat("", "hello", "[gone]", "no", "second")]
@@ -175,7 +204,7 @@ def test_what_if_branches(tiny, tmp_path, directions):
     options = {"model": tiny("gemma4"), "dtype": "float32"}
     feelscope.project(folder, directions, **options)
     (tmp_path / "arms.toml").write_text('[arms]\nrejection = ["wrong", "no"]\nneutral = ["go on"]')
-    assert feelscope.branch(folder, arms=tmp_path / "arms.toml", after=[1]) == 3
+    assert feelscope.branch(folder, arms=tmp_path / "arms.toml", after=1) == 3
     found = read_file(feelscope.project(folder, directions, **options)[0])
     assert found["branch"] == ["", "", "rejection/1", "rejection/2", "neutral/1"]
     assert found["turn"].tolist() == [1, 2, 2, 2, 2]
@@ -190,7 +219,7 @@ def test_what_if_branches(tiny, tmp_path, directions):
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
-def test_steering_is_replayed(tiny, tmp_path, directions, family, kernels):
+def test_steering_is_replayed(tiny, tmp_path, directions, family, kernels, caplog):
     model, stored, records = tiny(family), Run(tmp_path / "run"), random_chats(2)
     loaded = Directions.load(directions)
     steering = [
@@ -213,6 +242,11 @@ def test_steering_is_replayed(tiny, tmp_path, directions, family, kernels):
     states = expected_states(model, contract_tokens(model, records), hook)
     assert error(found, states, directions) < 1e-4
     np.testing.assert_allclose(found[:, :, 2, 1], 3.0, atol=1e-3)
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (path,) = feelscope.project(stored.folder, directions, model=copy, dtype="float32")
+    assert error(read_file(path)["projections"], states, directions) < 1e-4
+    feelscope.project(stored.conversations_path, directions, model=model, out=tmp_path / "plain")
+    assert "To replay the steering" in caplog.text
 
 
 def test_token_traces(tiny, run, tmp_path, directions):

@@ -8,6 +8,7 @@ import pytest
 
 import feelscope
 from feelscope import UserError
+from feelscope.engine.store.shelf import Shelf
 from feelscope.engine.store.traces import read_traces
 from feelscope.experiment.projecting import running
 from support.projecting import chat, random_chats, read_file, write_directions, write_lines
@@ -158,3 +159,78 @@ def test_shards_merge_into_the_same_file(job, tmp_path, passes):
     job.project(shard="2/3")
     (merged,) = feelscope.merge(job.out)
     assert merged.read_bytes() == job.project(out=tmp_path / "whole")[0].read_bytes()
+
+
+def test_traces_never_outlive_their_reply(job):
+    job.project(tokens=2)
+    write_lines(job.source, [chat("c0-0", "hello", "rewritten"), *job.records[1:]])
+    (path,) = job.project(overwrite=True)
+    traced = [trace.conversation for trace in read_traces(path)]
+    assert traced == [record["id"] for record in job.records[1:] for _ in "ab"]
+
+
+def test_a_stopped_overwrite_resumes_and_a_finished_one_starts_again(job, passes, monkeypatch):
+    job.project()
+    write_directions(job.directions, seed=5)
+    write = Shelf.write
+
+    def full_after_two(shelf, block, result):
+        if block in shelf.plan.blocks[2:]:
+            raise OSError("No space left on device")
+        write(shelf, block, result)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Shelf, "write", full_after_two)
+        job.project(overwrite=True)
+    passes.clear()
+    resumed = job.project(overwrite=True)[0].read_bytes()
+    assert passes == [record["id"] for record in job.records[4:]]
+    assert job.project(overwrite=True)[0].read_bytes() == resumed and len(passes) == 4 + 8
+
+
+def test_unanswered_messages_may_be_answered_but_not_replaced(job):
+    write_lines(job.source, [chat("1", "hello")])
+    job.project()
+    write_lines(job.source, [chat("1", "another question")])
+    with pytest.raises(UserError, match="turn 1 of '1' is changed or gone"):
+        job.project()
+    write_lines(job.source, [chat("1", "hello", "an answer")])
+    assert read_file(job.project()[0])["status"] == ["ok"]
+
+
+def test_another_source_cannot_displace_unmerged_blocks(job, tmp_path):
+    job.project(shard="0/2")
+    before = snapshot(job.out)
+    with pytest.raises(UserError, match="other conversations"):
+        job.project(sources=write_lines(tmp_path / "other.jsonl", random_chats(2, seed=1)))
+    assert snapshot(job.out) == before
+    write_lines(job.source, [*random_chats(1, seed=1), *job.records])  # every block moves
+    assert len(read_file(job.project()[0])["turn"]) == 18
+
+
+def test_a_moved_model_is_the_same_reader(job, tmp_path, passes):
+    job.project(model=make_checkpoint(tmp_path / "here"), dtype="bfloat16", keep_states=True)
+    moved = shutil.move(tmp_path / "here", tmp_path / "there")
+    new = write_directions(tmp_path / "new.safetensors", seed=3)
+    job.project(model=moved, directions=new, dtype="auto")
+    assert len(passes) == 8
+    write_lines(job.source, [*job.records, chat("later", "hello", "no")])
+    (path,) = job.project(model=moved, dtype="auto")
+    assert passes[8:] == ["later"] and read_file(path)["conversation"][-1] == "later"
+
+
+def test_the_users_own_files_are_not_tidied_away(job):
+    (job.out / "states").mkdir(parents=True)
+    mine = write_directions(job.out / "states" / "mine.safetensors")
+    job.project(keep_states=True)
+    assert mine.exists()
+
+
+def test_a_file_that_was_cut_short_is_named_and_can_be_rebuilt(job, passes):
+    (path,) = job.project()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:5000])
+    with pytest.raises(UserError, match=r"set\.h5 .* damaged"):
+        job.project()
+    path.unlink()
+    assert job.project()[0].read_bytes() == whole and len(passes) == 8

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -30,15 +30,20 @@ AXES = {
 def open_projections(path: Path) -> Iterator[h5py.File]:
     if not path.is_file():
         raise UserError(f"There is no projections file at {path}.")
-    if not h5py.is_hdf5(path):
-        raise UserError(f"{path} is not an HDF5 file.")
     # Through a Python file HDF5 takes no lock, which shared disks may lack. `locking=False` would
     # clash with any handle that the caller has open on the same file.
-    with path.open("rb") as raw, h5py.File(raw) as file:
+    with path.open("rb") as raw, _parse(raw, path) as file:
         if "projections" not in file:
             raise UserError(f"{path} is not a projections file.")
         require_format(file.attrs.get("format"), FORMAT, path)
         yield file
+
+
+def _parse(raw: BinaryIO, path: Path) -> h5py.File:
+    try:
+        return h5py.File(raw)
+    except OSError as error:
+        raise UserError(f"{path} is not an HDF5 file, or is damaged: {error}") from error
 
 
 def stored_settings(path: Path) -> dict[str, Any]:

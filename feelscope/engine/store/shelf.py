@@ -15,6 +15,7 @@ from feelscope.settings import require_format
 
 FORMAT = 1
 POSITIONS = ("prompt_end", "reply_end", "reply_mean")
+BLOCK_FILES = "[0-9a-f]" * 32 + ".safetensors"  # any other file there is the user's
 
 
 class Row(NamedTuple):
@@ -26,7 +27,7 @@ class Row(NamedTuple):
     prompt_tokens: int
     reply_tokens: int
     status: str
-    fingerprint: int  # of the text so far; 0 where there is no reply
+    fingerprint: int  # of the text so far; 0 for a what-if
 
 
 class Result(NamedTuple):
@@ -87,9 +88,7 @@ class Shelf:
 
     def strays(self) -> list[Path]:
         """Block files that the plan does not list."""
-        return sorted(
-            set(self.folder.glob("*.safetensors")) - set(map(self.path, self.plan.blocks))
-        )
+        return sorted(set(self.folder.glob(BLOCK_FILES)) - set(map(self.path, self.plan.blocks)))
 
     def prune(self) -> None:
         """Only call this with the folder locked against other commands."""

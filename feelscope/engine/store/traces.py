@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feelscope.engine.store.hdf5 import stored_settings
+from feelscope.engine.store.hdf5 import open_projections, stored_settings
 from feelscope.engine.store.layout import Layout
 from feelscope.engine.store.shelf import Shelf
 from feelscope.settings import differences
@@ -30,11 +30,13 @@ def read_traces(path: Path) -> Iterator[Trace]:
     layers = settings.pop("layers")
     if differences(stored_settings(path), settings):
         return  # left from before the file was overwritten
+    with open_projections(path) as file:
+        current = set(file["fingerprint"][:].tolist())
     for block in filter(shelf.has, shelf.plan.blocks):
         rows, arrays = shelf.read(block)
         start = 0
         for row, pieces in zip(rows, json.loads(arrays["pieces"].tobytes()), strict=True):
-            if pieces:
+            if pieces and row.fingerprint in current:  # a reply may have been changed since
                 values = arrays["tokens"][start : start + len(pieces)]
                 yield Trace(row.conversation, row.turn, pieces, layers, values)
             start += len(pieces)

@@ -1,11 +1,9 @@
 """One source's share of a `project` command: what to store where, and what is still missing."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 from feelscope.engine.directions import Directions
 from feelscope.engine.store.hdf5 import is_current, open_projections, stored_settings
@@ -55,7 +53,7 @@ class Job:
         self.kept = Shelf.open(self.layout.states)
         self.reader: Reader = choose_reader(model, request.dtype, source, self._earlier())
         self.interventions = self.reader.replay(source)
-        self._base = asdict(self.reader) | {"steering": [x.describe() for x in self.interventions]}
+        self._base = self.reader.settings | {"steering": [x.describe() for x in self.interventions]}
         if self.kept and differences(self.kept.plan.settings, self._base):
             if request.keep_states and not request.overwrite:
                 require_same(self.kept.plan.settings, self._base, self.layout.states)
@@ -66,6 +64,8 @@ class Job:
         if request.keep_states:
             self.outputs.append(self._states())
         self.missing = self._missing()
+        if self.kept and not request.keep_states and any(map(self.needs_model, self.missing)):
+            log.info("The states in %s do not cover this; --keep-states would add to them.", folder)
 
     @property
     def files(self) -> dict[Path, Shelf]:
@@ -129,7 +129,7 @@ class Job:
         if not self._request.overwrite:
             for stored in self._stored(stem):
                 require_same(stored, settings, self.layout.file(stem))
-            self._require_no_lost_rows(self.layout.file(stem))
+            self._require_no_lost_rows(stem)
         settings |= {
             "names": directions.names,
             "primary_layer": directions.primary_layer,
@@ -169,32 +169,35 @@ class Job:
             return layers
         raise UserError(f"{flag} names none of the layers that the set {stem} has: {covered}.")
 
-    def _require_no_lost_rows(self, path: Path) -> None:
-        if not path.exists():
-            return
-        with open_projections(path) as file:
-            marks = file["fingerprint"][:]
-            lost = np.flatnonzero((marks != 0) & ~np.isin(marks, self.source.fingerprints))
-            if len(lost):
-                name, turn = file["conversation"].asstr()[lost[0]], file["turn"][lost[0]]
-                raise SettingsDiffer(
-                    f"{path} was made from other conversations: turn {turn} of {name!r} is changed "
-                    f"or gone in {self.source.path}. Nothing was changed. "
-                    "Choose another --out, or pass --overwrite to replace it."
-                )
+    def _require_no_lost_rows(self, stem: str) -> None:
+        path, shelf = self.layout.file(stem), Shelf.open(self.layout.blocks(stem))
+        if path.exists():
+            with open_projections(path) as file:
+                if (n := self.source.first_lost(file["fingerprint"][:])) is not None:
+                    raise self._lost(path, file["conversation"].asstr()[n], file["turn"][n])
+        if shelf and not is_current(path, shelf.plan):  # finished blocks that are not merged yet
+            gone = filter(shelf.has, sorted(set(shelf.plan.blocks) - set(self.source.digests)))
+            rows = [row for block in gone for row in shelf.read(block).rows if not row.branch]
+            if (n := self.source.first_lost([row.fingerprint for row in rows])) is not None:
+                raise self._lost(shelf.folder, rows[n].conversation, rows[n].turn)
+
+    def _lost(self, where: Path, conversation: str, turn: int) -> SettingsDiffer:
+        return SettingsDiffer(
+            f"{where} was made from other conversations: turn {turn} of {conversation!r} is "
+            f"changed or gone in {self.source.path}. Nothing was changed. "
+            "Choose another --out, or pass --overwrite to replace it."
+        )
 
     def _missing(self) -> dict[int, list[Output]]:
         """The outputs that each of this shard's blocks lacks."""
         mine, shards = self._request.shard or (0, 1)
         missing: dict[int, list[Output]] = {}
         for output in self.outputs:
-            merged = output.kind == "projections"
+            path = self.layout.file(output.stem)
+            merged = output.kind == "projections" and path.exists()
+            # `begin` removes the file, so a stopped --overwrite resumes like any other command.
             again = merged and self._request.overwrite
-            if (
-                merged
-                and not again
-                and is_current(self.layout.file(output.stem), output.shelf.plan)
-            ):
+            if merged and not again and is_current(path, output.shelf.plan):
                 continue
             for number in range(mine, len(self.source.digests), shards):
                 if again or not output.shelf.has(self.source.digests[number]):

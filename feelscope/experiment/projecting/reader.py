@@ -7,11 +7,12 @@ from typing import Any
 
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import Checkpoint, canonical_name
+from feelscope.engine.checkpoint import Checkpoint, canonical_name, short_name
 from feelscope.engine.device import choose_dtype
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
 from feelscope.experiment.projecting.source import Source
+from feelscope.experiment.run import Run
 from feelscope.settings import differences
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,17 @@ class Reader:
     dtype: str
     model_layers: int
     hidden: int
+    location: str  # where its files are now; `model` stays the name that results were begun under
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "location"}
 
     def open(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.model, self.revision)
-        if changed := differences(asdict(self), asdict(describe(checkpoint, self.dtype))):
-            raise UserError(f"{self.model} has changed: {'; '.join(changed)}.")
+        checkpoint = Checkpoint(self.location, self.revision)
+        now = replace(describe(checkpoint, self.dtype), model=self.model)
+        if changed := differences(self.settings, now.settings):
+            raise UserError(f"{self.location} has changed: {'; '.join(changed)}.")
         return checkpoint
 
     def wrote(self, source: Source, model: str | None) -> bool:
@@ -42,6 +49,9 @@ class Reader:
 
     def replay(self, source: Source) -> list[Intervention]:
         """The steering to apply, so that the states are those of the steered model."""
+        beside = Run(source.path.parent)
+        if source.path == beside.conversations_path and beside.steering_path.exists():
+            log.warning("To replay the steering of %s, give its folder instead.", source.path)
         if source.run is None or not source.run_settings.get("steering"):
             return []
         if self.wrote(source, source.writer()):
@@ -61,6 +71,7 @@ def describe(checkpoint: Checkpoint, dtype: str) -> Reader:
         dtype=choose_dtype(dtype),
         model_layers=len(architecture.layers),
         hidden=architecture.hidden,
+        location=checkpoint.name,
     )
 
 
@@ -69,14 +80,30 @@ def choose_reader(name: str, dtype: str, source: Source, stored: list[dict[str, 
     model, its revision and (for `auto`) its dtype carry on, whatever is current by now."""
     name = canonical_name(name)
     earlier = next((settings for settings in stored if settings["model"] == name), None)
+    if earlier and not any(Path(name).glob("*.safetensors")):  # a Hub model, or gone weights
+        known = earlier | {"location": name}
+        reader = Reader(**{field.name: known[field.name] for field in fields(Reader)})
+    else:
+        reader = _describe_for(source, name, dtype)
+        # The same weights in a folder that was moved or copied are the same reader.
+        earlier = earlier or next((x for x in stored if x["revision"] == reader.revision), None)
     if earlier:
-        reader = Reader(**{field.name: earlier[field.name] for field in fields(Reader)})
-        dtype = reader.dtype if dtype == "auto" else dtype
-        if not any(Path(name).glob("*.safetensors")):  # a Hub model, or weights that are gone
-            return replace(reader, dtype=choose_dtype(dtype))
-    own = name == source.run_settings.get("model")
-    revision = source.run_settings.get("revision") if own else None
-    reader = describe(Checkpoint(name, revision), dtype)
-    if revision and revision != reader.revision:
-        log.warning("%s has changed since the run, so it reads as another model would.", name)
+        dtype = choose_dtype(earlier["dtype"] if dtype == "auto" else dtype)
+        reader = replace(reader, model=earlier["model"], dtype=dtype)
+    return reader
+
+
+def _describe_for(source: Source, name: str, dtype: str) -> Reader:
+    writer, revision = source.run_settings.get("model"), source.run_settings.get("revision")
+    reader = describe(Checkpoint(name, revision if name == writer else None), dtype)
+    looks_alike = short_name(name) in (short_name(writer or ""), revision)
+    if revision and revision != reader.revision and looks_alike:
+        log.warning(
+            "%s is at revision %s, but %s was written by %s. It is read as another model's run "
+            "would be: from its text, and not its sampled tokens.",
+            name,
+            reader.revision,
+            source.path,
+            revision,
+        )
     return reader

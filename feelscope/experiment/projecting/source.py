@@ -4,10 +4,12 @@ import hashlib
 import itertools
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from feelscope.errors import UserError
 from feelscope.experiment.branches import Branches
@@ -57,7 +59,8 @@ class Source:
             self.branches = Branches(**read_json(self.run.branches_path))
         self.digests: list[str] = []
         self.sizes: list[BlockSize] = []
-        self.fingerprints = array("q")
+        self.fingerprints = array("q")  # of the rows, what-ifs aside
+        self._prefixes = array("q")  # of every message: an unanswered one may have a reply by now
         self.models: set[str | None] = set()
         self._count = 0
         for conversations, size in self._cut(self._read()):
@@ -94,6 +97,11 @@ class Source:
         if left:
             raise UserError(f"{self.path} changed while it was being read. Run the command again.")
 
+    def first_lost(self, marks: Sequence[int]) -> int | None:
+        """Which of these stored rows' fingerprints is the first that the input no longer has."""
+        lost = np.flatnonzero(np.not_equal(marks, 0) & ~np.isin(marks, self._prefixes))
+        return int(lost[0]) if len(lost) else None
+
     def _read(self) -> Iterator[Conversation]:
         return self.run.conversations() if self.run else read_conversations(self.path)
 
@@ -121,17 +129,18 @@ class Source:
         self._count += len(block.conversations)
         for conversation in block.conversations:
             self.models.add(conversation.model)
-            self.fingerprints.extend(fingerprints(conversation))
+            marks = fingerprints(conversation)
+            self._prefixes.extend(marks)
+            self.fingerprints.extend(marks[x.last_message] for x in conversation.exchanges())
 
 
 def fingerprints(conversation: Conversation) -> list[int]:
-    """A number for each reply, which changes with the id or any text up to the reply's end."""
+    """A number for each message, which changes with the id or any text up to its end."""
     hasher = hashlib.sha256(json.dumps(conversation.id).encode())
     found = []
     for message in conversation.messages:
         hasher.update(json.dumps(message).encode())
-        if message.role == "assistant":
-            found.append(int.from_bytes(hasher.digest()[:6]))  # exact in a float64 too
+        found.append(int.from_bytes(hasher.digest()[:6]))  # exact in a float64 too
     return found
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import numpy as np
 
-from feelscope.engine.chat import Chat
+from feelscope.engine.chat import Chat, History
 from feelscope.engine.reading import Span
 from feelscope.engine.store.shelf import Row
 from feelscope.errors import UserError
@@ -13,10 +13,11 @@ from feelscope.experiment.projecting.source import Block, fingerprints
 
 
 def check_template(block: Block, chat: Chat) -> None:
-    """Refuse what the template cannot express. The last prompt holds all the earlier messages."""
+    """Refuse what the template cannot express. The last exchange holds all the messages."""
     for conversation in block.conversations:
         *_, last = conversation.exchanges()
-        _render(chat, conversation, last)
+        reply = [] if last.reply is None else [conversation.as_history(last.reply)]
+        _render(chat, conversation, [*last.history, *reply])
 
 
 def tokenise(
@@ -29,7 +30,7 @@ def tokenise(
         text
         for (conversation, exchange, _), has_ids in zip(items, kept, strict=True)
         if not has_ids
-        for text in (_render(chat, conversation, exchange), (exchange.reply or "").strip())
+        for text in (_render(chat, conversation, exchange.history), (exchange.reply or "").strip())
     ]
     encoded = iter(chat.encode(texts))
     marks = {c.id: fingerprints(c) for c in block.conversations}
@@ -40,7 +41,7 @@ def tokenise(
         else:
             prompt, reply = next(encoded), next(encoded)
         status = _status(exchange, sampled, len(prompt), len(reply), context)
-        mark = 0 if exchange.reply is None else marks[conversation.id][exchange.turn - 1]
+        mark = 0 if exchange.branch else marks[conversation.id][exchange.last_message]
         labels = conversation.id, exchange.turn, exchange.branch
         rows.append(Row(*labels, len(prompt), len(reply), status, mark))
         fitting = next(ids for ids in (prompt + reply, prompt, []) if len(ids) <= context)
@@ -53,9 +54,9 @@ def _sampled(conversation: Conversation, exchange: Exchange) -> Sampled:
     return conversation.sampled.get(exchange.turn, Sampled()) if answered else Sampled()
 
 
-def _render(chat: Chat, conversation: Conversation, exchange: Exchange) -> str:
+def _render(chat: Chat, conversation: Conversation, history: History) -> str:
     try:
-        return chat.render(exchange.history)
+        return chat.render(history)
     except UserError as error:
         raise UserError(f"Conversation {conversation.id!r} cannot be read: {error}") from error
 
