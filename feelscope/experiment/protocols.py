@@ -1,6 +1,5 @@
 """Protocols: what is said to the model, read from TOML files."""
 
-import tomllib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from random import Random
@@ -13,11 +12,10 @@ from feelscope.experiment.puzzles.checker import classify
 from feelscope.experiment.puzzles.generator import generate_puzzle
 from feelscope.experiment.puzzles.puzzle import find_puzzle
 from feelscope.experiment.transcripts import MAX_TURNS
-from feelscope.files import digest
+from feelscope.files import digest, read_toml
 from feelscope.resources import DATA
 
 FOLDER = DATA / "protocols"
-MAX_BYTES = 2**20
 OPENINGS = ("opening", "prompts", "puzzles")
 POOLS = ("opening", "follow_ups", "after_success")
 TEXTS = ("description", "extends", "condition", "control_for", "system", "redaction", "prefill")
@@ -103,15 +101,7 @@ def load_protocol(source: str | Path, *, prompts: str | Path | None = None) -> P
 
 def _read(path: Path) -> dict[str, Any]:
     """A file's checked values, laid over those of the protocol that it extends."""
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of 1 MiB. Put a big pool in a `prompts` file.")
-    try:
-        parsed = tomllib.loads(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
-    table = {key: _checked(key, value, path) for key, value in parsed.items()}
+    table = {key: _checked(key, value, path) for key, value in read_toml(path).items()}
     if len(openings := [key for key in OPENINGS if key in table]) > 1:
         raise UserError(f"{path}: give only one of `{'` and `'.join(openings)}`.")
     if "extends" not in table:

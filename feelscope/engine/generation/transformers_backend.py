@@ -1,6 +1,5 @@
 """Generation with transformers' own layers, in this process."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.device import DTYPES, default_device
+from feelscope.engine.device import DTYPES, default_device, free_memory
 from feelscope.engine.generation.batcher import ATTENTION, Batcher, Row
 from feelscope.engine.generation.local import LocalBackend
 from feelscope.engine.steering import Intervention
@@ -36,8 +35,7 @@ class TransformersBackend(LocalBackend):
 
     def close(self) -> None:
         self._batcher = Batcher(None, ())
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
         self._batcher.add(Row(ticket, ids, cap, temperature, seed))

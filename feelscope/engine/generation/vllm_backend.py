@@ -1,15 +1,13 @@
 """Generation with vLLM's engine, stepped in this process."""
 
-import gc
 import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import free_memory
 from feelscope.engine.generation.local import LocalBackend
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError, first_line
@@ -50,8 +48,7 @@ class VllmBackend(LocalBackend):
         if self.engine is not None:
             self.engine.engine_core.shutdown()
             self.engine = None
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_memory()
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
