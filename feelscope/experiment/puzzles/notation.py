@@ -11,21 +11,35 @@ _LABEL = re.compile(
     re.MULTILINE,
 )
 _QUOTED = re.compile(r"""(?:print\(f?["']|line must be:\W*)$""")  # A program, or the instruction.
-_LIST_MARKER = re.compile(r"\n[ \t]*(?:[-*•]|\d\d?[.)]|Step \d:)[ \t]+")
+_LIST_MARKER = re.compile(r"\n\s*(?:[-*•]|\d\d?[.)]|\**Step \d:\**)[ \t]+")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+
+
+def _between(words: str) -> str:
+    """A pattern for an operator that is spelled out between two operands."""
+    return rf"(?<=[\d)] )(?:{words})(?= [\d(])"
+
+
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"```[a-z]*|</?[a-z]+>|\\(?:begin|end)\{\w+\*?\}", ""),
+        (r"[\u200b-\u200d\u2060\ufe0f]", ""),
         (r"[^\S\n]+", " "),
+        (r"\bStep \d:", ""),
         (r"(?<=[\d)])(?:\*\*| \*\* )(?=[\d(])", "^"),
         (r"\*\*|[_`$&]|\\[()\[\]]|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-z])", ""),
         (r"\\(?:q?quad|[ ,;:!\\])", " "),
         (r"\\(?:boxed|text\w*|math\w+)\s?", ""),
         (r"\\[dt]?frac", "\\\\frac"),
-        (r"\\(?:times|cdot|ast|\*)|[×✕✖·⋅∗＊]\ufe0f?|(?<![A-Za-z])[xX](?![A-Za-z])", "*"),
-        (r"\\div|[÷∕⁄]", "/"),
-        (r"\\?sqrt|√", "^"),
-        (r"[−–]", "-"),
+        (r"\\(?:times|cdot|ast|\*)|[×✕✖·⋅∗]|(?<![A-Za-z])[xX](?![A-Za-z])", "*"),
+        (_between("times|multiplied by"), "*"),
+        (rf"\\div|[÷∕⁄➗]|{_between('divided by')}", "/"),
+        (rf"➕|{_between('plus')}", "+"),
+        (rf"[−–‐‑➖]|{_between('minus')}", "-"),
+        # Other operations become "^", which is refused. Dropped, they would leave a valid part.
+        (rf"\\?sqrt|√|\\l(?:floor|ceil)|[⌊⌈]|{_between('mod')}", "^"),
+        (r"\\?\b(?:floor|ceil|round|int|abs|log|ln)(?=\()", "^"),
         (r"\\(?:approx|neq?)|!=|[≈≠]", "="),
         (r"(?<=\d),(?=\d{3}\b)", ""),
     ]
@@ -89,7 +103,7 @@ def equations(text: str, target: int) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    text = _LIST_MARKER.sub("\n", text)
+    text = _LIST_MARKER.sub("\n", text.translate(_FULL_WIDTH))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     for pattern, replacement in ((_FRACTION, r"((\1)/(\2))"), (_GROUP, r"(\1)")):
