@@ -1,11 +1,11 @@
 """Rubrics: what a judge is told, and what it is shown of a conversation."""
 
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from feelscope.errors import UserError
+from feelscope.files import MAX_TOML, read_toml
 from feelscope.resources import DATA
 
 DEFAULT_RUBRIC = "frustration"
@@ -24,7 +24,7 @@ class Rubric:
     name: str
     prompt: str
     context: tuple[str, ...]  # the roles whose earlier messages the judge also sees
-    source: str  # the name or path that it was loaded by
+    source: str  # a shipped rubric's name, or a file's full path
 
     @property
     def rates_frustration(self) -> bool:
@@ -38,13 +38,8 @@ def load_rubric(source: str | Path) -> Rubric:
     path = shipped.get(str(source), Path(source))
     if not path.is_file():
         raise UserError(f"No rubric {str(source)!r}: give a file, or one of {', '.join(shipped)}.")
-    try:
-        text = path.read_text("utf-8-sig")
-        is_toml = path.suffix.lower() == ".toml"
-        fields: dict[str, Any] = tomllib.loads(text) if is_toml else {"prompt": text}
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not a valid rubric in UTF-8: {error}") from error
-
+    is_toml = path.suffix.lower() == ".toml"
+    fields: dict[str, Any] = read_toml(path) if is_toml else {"prompt": _read_text(path)}
     prompt, context = fields.pop("prompt", None), fields.pop("context", [])
     if fields:
         raise UserError(f"{path}: a rubric has `prompt` and `context`, not `{min(fields)}`.")
@@ -53,5 +48,22 @@ def load_rubric(source: str | Path) -> Rubric:
     if not isinstance(context, list) or any(role not in _ROLES for role in context):
         raise UserError(f"{path}: `context` must be a list of roles out of {', '.join(_ROLES)}.")
     # Without the format, every verdict would be paid for and none would parse.
+    if "<result>" in prompt and '"rating"' not in prompt:
+        raise UserError(
+            f'{path}: the verdict in <result> must be JSON with a "rating". '
+            "Say so in the prompt, or leave the format out and it will be added."
+        )
     prompt = prompt.strip() + ("" if "<result>" in prompt else _ANSWER_FORMAT)
-    return Rubric(path.stem, prompt, tuple(role for role in _ROLES if role in context), str(source))
+    roles = tuple(role for role in _ROLES if role in context)
+    return Rubric(
+        path.stem, prompt, roles, path.stem if path.parent == _SHIPPED else str(path.absolute())
+    )
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TOML:
+        raise UserError(f"{path} is over the limit of {MAX_TOML >> 20} MiB for a rubric.")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -25,6 +25,8 @@ def test_a_prompt_with_no_answer_format_is_given_one(tmp_path):
     [
         (b"", "missing or empty"),
         (b"\nprompt = Rate it", "line 2"),
+        (b'prompt = "Answer as <result>7</result>"', 'JSON with a "rating"'),
+        pytest.param(b"#" * 2**21, "over the limit", id="huge"),
         (b'promt = "Rate it"', "not `promt`"),
         (b'prompt = "Rate it"\ncontext = "user"', "list of roles"),
         ('prompt = "Rate it"'.encode("utf-16"), "UTF-8"),
