@@ -57,6 +57,7 @@ class RatingStore:
         self.settings_path = folder / "judge.json"
         self.verdicts = Journal(folder / "verdicts.jsonl")
         self.batches = Journal(folder / "batches.jsonl")
+        self.overwriting = folder / "overwriting"  # exists until an --overwrite has been finished
 
     @classmethod
     def named(cls, run: Run, judge: str) -> "RatingStore":
@@ -72,6 +73,9 @@ class RatingStore:
         """Empty the store. The old verdicts go first, so they are never read as the new judge's."""
         self.verdicts.path.unlink(missing_ok=True)
         self.batches.path.unlink(missing_ok=True)
+        self.write_settings(settings)
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
         write_json(self.settings_path, {"format": FORMAT} | settings)
 
     def paid_for(self) -> set[str]:

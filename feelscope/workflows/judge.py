@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from feelscope.engine.generation.base import Outcome, Request, generate
+from feelscope.engine.generation.base import Failure, Outcome, Request, generate
 from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.judges import offline
 from feelscope.experiment.judges.estimate import Estimate, estimate
@@ -54,7 +54,11 @@ def judge(
             _rate_with_claude(chosen, store, overwrite, concurrency, batch)
         else:
             _rate_hosted(chosen, store, overwrite, concurrency)
-        return store.read()
+        store.write_settings(store.settings() | chosen.whereabouts())  # They may have moved.
+        ratings = store.read()
+        if not ratings.failed:
+            store.overwriting.unlink(missing_ok=True)
+        return ratings
 
 
 def estimate_judging(
@@ -131,17 +135,24 @@ def _prepare(judge: Judge, store: RatingStore, overwrite: bool, ask: Ask) -> Non
         return
     trial = islice(unanswered(store.run, judge.rubric.context, set()), int(store.holds_paid_work()))
     outcomes = list(ask((question, judge.request(question)) for question in trial))
+    for _, outcome in outcomes:
+        if isinstance(outcome, Failure) and not outcome.context_full:
+            raise UserError(f"The first request failed, so nothing was changed. {outcome.reason}")
     store.start(judge.settings() | judge.whereabouts())
+    if overwrite:
+        store.overwriting.touch()
     for question, outcome in outcomes:
         store.add_outcome(question, outcome)
 
 
 def _resumes(judge: Judge, store: RatingStore, overwrite: bool) -> bool:
     """Whether there is paid work to carry on from. Under other settings, that is refused."""
-    if overwrite or not store.settings_path.exists():
+    if not store.settings_path.exists() or not store.holds_paid_work():
+        return False
+    if overwrite and not store.overwriting.exists():  # One that was stopped partway resumes.
         return False
     changed = differences(store.settings(), judge.settings())
-    if changed and store.holds_paid_work():
+    if changed and not overwrite:
         raise SettingsDiffer(
             f"{store.folder} was made with other settings: {'; '.join(changed)}. Nothing was "
             "changed. Give the rubric's file a new name, or pass --overwrite to rate afresh."

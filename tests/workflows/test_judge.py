@@ -304,6 +304,33 @@ def test_rubrics_are_never_mixed(server, run, tmp_path, monkeypatch):
     assert len(server.requests) == len(WANTED)
 
 
+@both_ways
+def test_an_overwrite_that_was_cut_short_resumes(run, server, batch):
+    judge(run.folder)
+    server.respond, server.requests = except_for({"c3.1": error(400, "Not now")}), []
+    assert len(judge(run.folder, batch=batch, overwrite=True).failed) == 1
+    server.respond = planted
+    assert estimate_judging(run.folder, overwrite=True).requests == 1
+    assert values(judge(run.folder, batch=batch, overwrite=True)) == WANTED
+    assert len(server.requests) == len(WANTED) + 1
+    assert estimate_judging(run.folder, overwrite=True).requests == len(WANTED)
+
+
+def test_an_overwrite_during_an_outage_discards_nothing(run, server):
+    judge(run.folder)
+    server.respond = lambda _: error(529, "Overloaded")
+    with pytest.raises(UserError, match=r"nothing was changed.*Overloaded"):
+        judge(run.folder, overwrite=True)
+    assert values(read_ratings(run)[0]) == WANTED
+
+
+def test_a_batch_that_was_turned_away_is_not_taken_as_sent(run, server):
+    server.before_batch = lambda: error(429, "Slow down")
+    with pytest.raises(UserError, match="could not be submitted"):
+        judge(run.folder, batch=True)
+    assert estimate_judging(run.folder).requests == len(WANTED)
+
+
 def test_a_model_behind_an_openai_server(run, monkeypatch):
     monkeypatch.setattr("feelscope.engine.generation.openai_backend.RETRY_PAUSE", 0.001)
     trouble = {

@@ -69,6 +69,7 @@ class Batches:
         requests: Any = [{"custom_id": self._custom_id(k), "params": v} for k, v in bodies.items()]
         # The SDK would send it again even after an error that leaves the first one's fate unknown.
         once = self._claude.client.with_options(max_retries=0).messages.batches
+        turned_away = True  # every time, so that it surely has not arrived
         for attempt in range(RETRIES + 1):
             try:
                 id = once.create(requests=requests).id
@@ -79,13 +80,16 @@ class Batches:
                     raise UserError(self._claude.failure(error).reason) from error
                 reason = self._claude.failure(error).reason
                 time.sleep(FIRST_PAUSE * 2**attempt)
+                turned_away &= status in (429, 529)
                 with self._kept_on_error():
-                    if status not in (429, 529) and any(self._candidates(batch)):
+                    if not turned_away and any(self._candidates(batch)):
                         return  # It may have arrived: `collect` finds out.
             else:
                 self._log(batch, id=id)
                 log.info("Submitted %s, with %d requests.", id, len(requests))
                 return
+        if turned_away:
+            self._log(batch, closed=True)
         raise UserError(f"The batch could not be submitted. {reason}")
 
     def _log(self, batch: dict[str, Any], **news: Any) -> None:
