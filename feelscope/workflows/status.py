@@ -1,17 +1,17 @@
 """What is done in a run, and what is left."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from feelscope.engine.store.hdf5 import is_current, open_projections
+from feelscope.engine.store.hdf5 import is_current, open_projections, stored_settings
 from feelscope.engine.store.layout import Layout
 from feelscope.engine.store.shelf import Shelf
 from feelscope.experiment.judges.judge import DEFAULT_JUDGE, IMPORTED
 from feelscope.experiment.projecting.source import Source
 from feelscope.experiment.ratings import Ratings, RatingStore, rating_stores, read_imported
 from feelscope.experiment.run import Run
+from feelscope.workflows.next_commands import command_line, project_command, rollout_command
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def status(run: str | Path) -> list[Stage]:
         Stage(
             "conversations",
             f"{conversations:,} of {wanted:,}, with {replies:,} replies ({cut:,} cut at the cap)",
-            _rollout_command(opened) if conversations < wanted else None,
+            rollout_command(opened) if conversations < wanted else None,
         )
     ]
     if replies:
@@ -42,19 +42,12 @@ def status(run: str | Path) -> list[Stage]:
     return stages
 
 
-def _rollout_command(run: Run) -> str:
-    """Only the user has the files and options that began it, so the rest is left as a gap."""
-    settings = run.settings
-    start = ["--model", settings["model"], "--rollouts", settings["rollouts"], "--out", run.folder]
-    return f"{_command('rollout', *start)} ...  # with the protocol and options that began it"
-
-
 def _judges(run: Run, replies: int) -> list[Stage]:
     stages = [_judge(store, replies) for store in rating_stores(run) if store.is_begun()]
     imported = read_imported(run)
     if imported.rated or imported.unparsed:
         stages.append(Stage(f"judge {IMPORTED}", _counts(imported, replies)))
-    return stages or [Stage("judge", "not begun", _command("judge", run.folder))]
+    return stages or [Stage("judge", "not begun", command_line("judge", run.folder))]
 
 
 def _judge(store: RatingStore, replies: int) -> Stage:
@@ -67,7 +60,7 @@ def _judge(store: RatingStore, replies: int) -> Stage:
         options += ["--rubric", settings["rubric_source"]]
     if settings.get("base_url"):
         options += ["--base-url", settings["base_url"]]
-    command = _command("judge", store.run.folder, *options, *["--batch"] * bool(waiting))
+    command = command_line("judge", store.run.folder, *options, *["--batch"] * bool(waiting))
     done = len(ratings.rated) + len(ratings.unparsed) == replies
     return Stage(f"judge {ratings.label}", state, None if done else command)
 
@@ -83,9 +76,10 @@ def _projections(run: Run) -> Iterator[Stage]:
         (layout, stem): shelf for layout in layouts for stem, shelf in layout.sets().items()
     }
     if not sets:
-        yield Stage(
-            "projections", "not begun", _command("project", run.folder, "--directions", "FILE")
-        )
+        # The name that a server or a transcript gives a model may not be one to load it by.
+        reader = [] if run.settings.get("revision") else ["--model", "READER"]
+        command = command_line("project", run.folder, *reader, "--directions", "DIRECTIONS_FILE")
+        yield Stage("projections", "not begun", command)
         return
     source = Source(run.folder)
     for (layout, stem), shelf in sets.items():
@@ -94,8 +88,8 @@ def _projections(run: Run) -> Iterator[Stage]:
 
 def _projection(source: Source, layout: Layout, stem: str, shelf: Shelf | None) -> Stage:
     name, path = f"projections {layout.folder.name}/{stem}", layout.file(stem)
-    again = _command("project", source.path, "--directions", f"{stem}.safetensors")
-    again += " ...  # with the reader and options that began it"
+    settings = shelf.plan.settings if shelf else stored_settings(path)
+    again = project_command(Run(source.path), layout, stem, settings)
     if shelf is None:  # The blocks have been cleared away, and only the file is left.
         with open_projections(path) as file:
             missing = len(set(source.fingerprints) - set(file["fingerprint"][:].tolist()))
@@ -109,9 +103,5 @@ def _projection(source: Source, layout: Layout, stem: str, shelf: Shelf | None) 
         return Stage(name, "complete")
     done, total = sum(map(shelf.has, source.digests)), len(source.digests)
     if planned and done == total:
-        return Stage(name, "all blocks done, not merged", _command("merge", layout.folder))
+        return Stage(name, "all blocks done, not merged", command_line("merge", layout.folder))
     return Stage(name, f"partial: {done:,} of {total:,} blocks", again)
-
-
-def _command(*words: object) -> str:
-    return shlex.join(["feelscope", *map(str, words)])

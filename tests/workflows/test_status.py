@@ -12,6 +12,7 @@ from feelscope.cli.main import main
 from feelscope.experiment.projecting import source
 from feelscope.workflows.judge import judge
 from feelscope.workflows.project import project
+from feelscope.workflows.rollout import rollout
 from feelscope.workflows.status import status
 from support.anthropic_server import KEY, anthropic_server, error, message, planted
 from support.judging import make_run, point_at, worth
@@ -38,8 +39,29 @@ def test_an_unfinished_rollout(tmp_path):
     run.conversations_path.write_text(f"{line}\n{line[:30]}")
     text = printed(run)
     assert "1 of 5, with 1 replies (1 cut at the cap)" in text
-    assert "feelscope rollout --model 'a\\x1b]0;model' --rollouts 5" in text
-    assert "feelscope judge" in text
+    assert "feelscope rollout --model 'a\\x1b]0;model' --protocol PROTOCOL_FILE" in text
+    assert "feelscope judge" in text and "feelscope report" in text
+
+
+@pytest.mark.parametrize("protocol", ["puzzle-3", "redacted-3", "solvable-3", "prompts-3"])
+def test_the_command_it_gives_finishes_a_rollout(tmp_path, tiny, monkeypatch, protocol):
+    monkeypatch.chdir(tmp_path)
+    Path("PROMPTS_FILE").write_text('{"prompt": "Hello."}\n')
+    run = rollout(
+        model=str(tiny("llama")),
+        protocol=protocol,
+        prompts="PROMPTS_FILE" if protocol == "prompts-3" else None,
+        rollouts=2,
+        out="my run",
+        seed=5,
+        temperature=0,
+        max_new_tokens=2,
+        prefill="It's",
+    )
+    whole = run.conversations_path.read_text()
+    run.conversations_path.write_text(whole.partition("\n")[0] + "\n")
+    follow(status(run.folder)[0])
+    assert run.conversations_path.read_text() == whole
 
 
 def test_the_command_it_gives_finishes_a_judge(tmp_path, monkeypatch):
@@ -63,9 +85,9 @@ def test_projections_from_partial_to_complete_and_back(tmp_path, tiny, monkeypat
     save_file({"directions": ones}, tmp_path / "set.safetensors", {"names": '["calm"]'})
     judge(run.folder, judge="offline")
 
-    project(run.folder, tmp_path / "set.safetensors", shard="0/2")
+    project(run.folder, tmp_path / "set.safetensors", shard="0/2", layers="1")
     assert status(run.folder)[-1].state == "partial: 2 of 3 blocks"
-    (folder,) = project(run.folder, tmp_path / "set.safetensors", shard="1/2")
+    (folder,) = project(run.folder, tmp_path / "set.safetensors", shard="1/2", layers="1")
     follow(status(run.folder)[-1])
     assert "offline (approximation)" in printed(run)
     assert "feelscope report" in printed(run)
@@ -74,6 +96,8 @@ def test_projections_from_partial_to_complete_and_back(tmp_path, tiny, monkeypat
     assert status(run.folder)[-1].state == "partial: 3 of 4 blocks"
     shutil.rmtree(folder / "blocks")
     assert status(run.folder)[-1].state == "2 replies missing"
+    follow(status(run.folder)[-1])
+    assert status(run.folder)[-1].state == "complete"
 
 
 @pytest.mark.parametrize("command", ["status", "judge"])

@@ -11,6 +11,8 @@ from feelscope.cli import options
 def command(run: Path) -> None:
     """Say what is done in a run, and what is left.
 
+    In the commands that it gives, words in capitals stand for what only you know.
+
     \b
     Example:
       feelscope status runs/gemma-3
@@ -22,8 +24,10 @@ def command(run: Path) -> None:
     for stage in stages:
         _echo(f"{stage.name:{width}}  {stage.state}")
     left = [stage.next_command for stage in stages if stage.next_command]
+    if len(stages) > 1:  # There are replies, and a report needs no projections.
+        left.append(shlex.join(["feelscope", "report", str(run), "--out", "report"]))
     click.echo("\nNext:")
-    for line in left or [shlex.join(["feelscope", "report", str(run), "--out", "report"])]:
+    for line in left:
         _echo(f"  {line}")
 
 

@@ -1,0 +1,88 @@
+"""The commands that carry on a run, rebuilt from the settings that it records."""
+
+import json
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from feelscope.engine.checkpoint import short_name
+from feelscope.engine.directions import Directions
+from feelscope.engine.generation.base import Sampling
+from feelscope.engine.store.layout import Layout
+from feelscope.engine.store.shelf import Shelf
+from feelscope.errors import UserError
+from feelscope.experiment.protocols import load_protocol, protocol_names
+from feelscope.experiment.run import Run
+
+
+def rollout_command(run: Run) -> str:
+    """A run does not record where the user's own files were, so words in capitals stand in."""
+    settings = run.settings
+    sampling, wording = settings.get("sampling", {}), dict(settings.get("wording", {}))
+    name, prefill = settings["protocol"], wording.pop("prefill", None)
+    shipped = load_protocol(name) if name in protocol_names() else None
+    said = shipped.wording() if shipped else {}
+    prompts = shipped and not (shipped.opening or shipped.puzzles) and wording.pop("opening", None)
+    usual = shipped if said == wording else None
+    options = {
+        "--model": settings["model"],
+        "--protocol": name if usual else "PROTOCOL_FILE",
+        "--prompts": "PROMPTS_FILE" if prompts else None,
+        "--rollouts": settings["rollouts"],
+        "--out": run.folder,
+        "--seed": settings.get("seed") or None,
+        "--temperature": _unless(usual and usual.temperature, sampling.get("temperature")),
+        "--max-new-tokens": _unless(Sampling.max_new_tokens, sampling.get("max_new_tokens")),
+        "--prefill": prefill,
+        "--vllm-args": settings.get("vllm_args") and json.dumps(settings["vllm_args"]),
+    }
+    for key in ("backend", "dtype", "base_url", "provider"):
+        options[f"--{key.replace('_', '-')}"] = settings.get(key)
+    if settings.get("continues"):
+        options |= {"--continue-from": "SOURCE", "--from-turn": settings["from_turn"]}
+    words = _flags(options)
+    for step in settings.get("steering") or ():
+        flag = "--steer" if step["kind"] == "add" else "--clamp"
+        words += [flag, f"DIRECTIONS_FILE:{step['name']}:{step['layer']}:{step['value']}"]
+    return command_line("rollout", *words)
+
+
+def project_command(run: Run, layout: Layout, stem: str, settings: dict[str, Any]) -> str:
+    model, layers, traces = settings["model"], settings["layers"], Shelf.open(layout.tokens(stem))
+    options = {
+        "--model": _unless(run.settings.get("model"), model),
+        "--directions": _directions_file(run, stem, settings) or f"FOLDER/{stem}.safetensors",
+        "--out": _unless(run.projections_folder / short_name(model), layout.folder),
+        "--layers": _listed(layers) if len(layers) < settings["model_layers"] else None,
+        "--tokens": traces and _listed(traces.plan.settings["layers"]),
+    }
+    states = ["--keep-states"] if Shelf.open(layout.states) else []
+    return command_line("project", run.folder, *_flags(options), *states)
+
+
+def _directions_file(run: Run, stem: str, settings: dict[str, Any]) -> Path | None:
+    """A set is known by its hash. Look here, around the run, and where a study puts it."""
+    for parent in (Path(), run.folder, *run.folder.absolute().parents[:3]):
+        for folder in (parent, parent / "directions" / short_name(settings["model"])):
+            path = folder / f"{stem}.safetensors"
+            with suppress(UserError, OSError):
+                if path.is_file() and Directions.load(path).hash == settings["directions"]:
+                    return path
+    return None
+
+
+def _listed(layers: list[int]) -> str:
+    return ",".join(map(str, layers))
+
+
+def _unless(default: object, value: object) -> object:
+    return None if value == default else value
+
+
+def _flags(options: dict[str, Any]) -> list[object]:
+    return [word for pair in options.items() if pair[1] is not None for word in pair]
+
+
+def command_line(*words: object) -> str:
+    return shlex.join(["feelscope", *map(str, words)])
