@@ -51,12 +51,15 @@ def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
     """One call of the public operator, which every device has."""
-    k, v = (_by_head(torch.cat([x[chunk.common], x[chunk.rest]])) for x in (k, v))
-    k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    # The group is the batch axis. Given keys repeated along the head axis by a stride of 0, CUDA's
+    # operator reads the wrong mask for a last query alone in its tile (pytorch/pytorch#191937).
+    q = q.transpose(0, 1)
+    k, v = (torch.cat([x[chunk.common], x[chunk.rest]]).transpose(0, 1) for x in (k, v))
+    k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
     visible = pad(chunk.visible, (chunk.common.stop - chunk.common.start, 0), value=True)
     # Not cuDNN, which builds a plan for each new pair of lengths.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale).transpose(0, 1)
 
 
 def _by_head(x: Tensor) -> Tensor:

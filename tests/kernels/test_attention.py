@@ -71,3 +71,18 @@ def test_random_forests_with_small_tiles(device, monkeypatch, tile):
 def test_the_reference_that_a_gpu_takes(device, dtype, monkeypatch, window):
     monkeypatch.setattr(attention, "_in_two_parts", attention._masked)
     check(load_kernels("torch"), device, dtype, TWO_TREES, window, heads=6, kv_heads=2)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_that_reference_avoids_the_shortcut_for_one_query(device, dtype, monkeypatch, kv_heads):
+    """CUDA's operator takes it when 65 queries leave one over, and keys have a head stride of 0."""
+    strides, operator = [], attention.scaled_dot_product_attention
+
+    def watched(q, k, v, **options):
+        strides.extend([k.stride(1), v.stride(1)])
+        return operator(q, k, v, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(attention, "_in_two_parts", attention._masked)
+    check(load_kernels("torch"), device, dtype, Forest([(0, 65)]), None, 8, kv_heads, dim=512)
+    assert min(strides) > 0
