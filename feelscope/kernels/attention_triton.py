@@ -60,15 +60,16 @@ def _attention(
             upcoming = tl.load(Keys + visit + 1)
             token = (j if whole else tl.minimum(j, tokens - 1)).to(tl.int64)
             k = _load(K, k_stride, token, tl.arange(0, PADDED), DIM)
-            scores = dot(q, tl.trans(k), tl.zeros([ROWS, STEP], tl.float32)) * scale
+            scores = dot(q, tl.trans(k), tl.zeros([ROWS, STEP], tl.float32))
             if not whole:
                 visible = (j[None, :] <= i[:, None]) & (i[:, None] < tl.load(End + j)[None, :])
                 if WINDOW is not None:
                     horizon = tl.load(Depth + i) - WINDOW
                     visible &= horizon[:, None] < tl.load(Depth + j)[None, :]
                 scores = tl.where(visible, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            weights = tl.exp2(scores - higher[:, None])
+            # Scaled this late, which needs a positive scale, a score costs one multiply-add.
+            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - higher[:, None])
             fade = tl.exp2(peak - higher)
             peak = higher
             mass = mass * fade + tl.sum(weights, 1)
