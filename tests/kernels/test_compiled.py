@@ -18,7 +18,8 @@ FUNCTIONS |= {"_route", "_grouped", "_combine"}
 
 # Triton would compile again for an integer that is 1 or a multiple of 16, unless told not to.
 SIZES = [999, 1, 15_000, 65_536]
-JOBS = [(architecture, "bfloat16", shape) for architecture in (90, 100) for shape in GEMMA]
+MODELS = [*GEMMA, "smollm2-135m"]  # the last for head dim 64, odd head counts and no Q or K norm
+JOBS = [(architecture, "bfloat16", shape) for architecture in (90, 100) for shape in MODELS]
 JOBS += [(86, dtype, "gemma-4-26b-a4b") for dtype in ("bfloat16", "float32")]
 
 

@@ -57,15 +57,17 @@ def three_rows(kernel, device):
     return case
 
 
-@pytest.mark.parametrize("kernel", STRIDED)
-def test_rows_far_apart_give_the_same_result(device, buffer, kernel):
+def test_rows_far_apart_give_the_same_result(device, buffer):
+    """One test, so that parallel test workers do not each take 17 GiB of one GPU."""
     kernels = load_kernels("triton")
-    near, args = three_rows(kernel, device), list(three_rows(kernel, device).args)
-    for place in STRIDED[kernel]:
-        x = args[place]
-        far = buffer.as_strided(x.shape, (STRIDE, *x.stride()[1:]), 2**31 + 4096 * place)
-        args[place] = far.copy_(x)
+    for kernel, places in STRIDED.items():
+        near, args = three_rows(kernel, device), list(three_rows(kernel, device).args)
+        for place in places:
+            x = args[place]
+            far = buffer.as_strided(x.shape, (STRIDE, *x.stride()[1:]), 2**31 + 4096 * place)
+            args[place] = far.copy_(x)
 
-    torch.testing.assert_close(replace(near, args=args).run(kernels), near.run(kernels))
-    for place in STRIDED[kernel]:  # whatever was written in place
-        torch.testing.assert_close(args[place], near.args[place])
+        # The arguments too, for whatever was written in place.
+        found = [replace(near, args=args).run(kernels), *(args[place] for place in places)]
+        wanted = [near.run(kernels), *(near.args[place] for place in places)]
+        torch.testing.assert_close({kernel: found}, {kernel: wanted})
