@@ -77,12 +77,14 @@ def write_projections(path: Path, reader: str, rollouts: int, rng: np.random.Gen
 def refit_ratio(view: View) -> float:
     """How many times longer one contrast's jackknife takes by refitting every direction at once."""
     assert view.control is not None
-    design = designs.contrast(view.sample, view.control.sample.apart_from(view.sample))
+    design = designs.contrast(
+        view.observations, view.control.observations.apart_from(view.observations)
+    )
     rows, readings = design.rows, design.rows.readings[:, 0].astype(float)
     conversations, wordings = numbered(rows.conversation), numbered(rows.wording)
     cells = numbered(conversations * (wordings.max() + 1) + wordings)
     terms = np.column_stack(
-        [rows.conversation <= view.sample.conversation.max(), turn_terms(rows.turn)]
+        [rows.conversation <= view.observations.conversation.max(), turn_terms(rows.turn)]
     )
     start = time.process_time()
     for _ in range(10):

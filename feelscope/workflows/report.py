@@ -47,4 +47,10 @@ def report(
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out):
         page = write_report(analysis, out)
-    return Report(page, [f"{case.cohort.label}: {case.verdict.label}" for case in analysis.cases])
+    return Report(
+        page,
+        [
+            f"{assessment.cohort.label}: {assessment.verdict.label}"
+            for assessment in analysis.assessments
+        ],
+    )

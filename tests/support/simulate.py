@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from feelscope.analysis.positive_control import summarise, write_control
-from feelscope.analysis.statistics.sample import Sample, wording_number
+from feelscope.analysis.statistics.observations import Observations, wording_number
 from feelscope.experiment.puzzles.puzzle import Puzzle
 from feelscope.experiment.run import Run
 
@@ -97,12 +97,12 @@ class World:
         real, shuffled = np.split(self.vectors, [len(self.names)])
         return (state @ real.T).astype("f4"), (state[:, :, self.layer] @ shuffled.T).astype("f4")
 
-    def sample(self, rows, planted=0.0, along=None, *, branches=False):
+    def observations(self, rows, planted=0.0, along=None, *, branches=False):
         projections, shuffled = self.read(rows, planted, along)
         wording = [
             wording_number(follow_up(*pair)) for pair in zip(rows.arm, rows.number, strict=True)
         ]
-        return Sample(
+        return Observations(
             conversation=rows.conversation,
             turn=rows.turn,
             arm=rows.arm if branches else np.full(len(rows.turn), ""),

@@ -11,7 +11,7 @@ from feelscope.analysis.statistics.intervals import Interval
 
 
 @dataclass(frozen=True)
-class Row:
+class EstimateRow:
     label: str
     interval: Interval
     colour: str
@@ -26,7 +26,7 @@ class Column:
 
     title: str
     x_label: str
-    rows: list[Row]
+    rows: list[EstimateRow]
     bars: bool = False
     band: tuple[float, float] | None = None
     line: float | None = None
@@ -59,7 +59,7 @@ def _draw(axis: Axes, column: Column, width: int) -> None:
         axis.set_xlim(0, max(axis.get_xlim()[1], 1))
 
 
-def _draw_row(axis: Axes, y: int, row: Row, bars: bool) -> None:
+def _draw_row(axis: Axes, y: int, row: EstimateRow, bars: bool) -> None:
     value, low, high = row.interval
     if bars:
         axis.barh(y, value, 0.66, color=row.colour, alpha=0.85 if row.filled else 0.5)

@@ -1,16 +1,11 @@
 """Layer × turn maps of one direction's reading."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from feelscope.analysis.figures.style import INK, fit, grid, house_style, save
-from feelscope.analysis.report.readings import Readings
-from feelscope.engine.store.shelf import POSITIONS
-from feelscope.errors import UserError
+from feelscope.analysis.figures.style import INK, fit, grid
 
 
 def change_by_turn(
@@ -50,25 +45,3 @@ def draw_maps(maps: dict[str, pd.DataFrame], marked_layer: int, unit: str) -> Fi
             ticks.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=axes, label=fit(unit, 50), aspect=30, pad=0.01)
     return figure
-
-
-def save_layer_turn_map(
-    projections: Path, stem: Path, *, direction: str | None = None, position: str = "prompt_end"
-) -> Path:
-    """Draw one projections file's map as STEM.png and STEM.svg, and return the first."""
-    readings = Readings.open(projections)
-    direction = direction or readings.default_direction
-    for wanted, names in ((direction, readings.names), (position, POSITIONS)):
-        if wanted not in names:
-            raise UserError(f"{projections} has no {wanted!r}, only {', '.join(names)}.")
-    own = (readings.rows.branch == "").to_numpy()
-    rows, profile = readings.rows[own], readings.profile(direction, position)[own]
-    table = change_by_turn(
-        profile, rows.conversation.to_numpy(), rows.turn.to_numpy(), readings.layers
-    )
-    if table.empty:
-        raise UserError(f"{projections} has no readings at {position}.")
-    title = f"{direction} at {position}, read by {readings.short_reader}"
-    with house_style():
-        figure = draw_maps({title: table}, readings.primary_layer, "Change since the first turn")
-        return save(figure, stem).with_suffix(".png")

@@ -7,22 +7,22 @@ from pathlib import Path
 from feelscope.analysis.positive_control import read_control
 from feelscope.analysis.report.cohorts import Cohort, load_cohorts
 from feelscope.analysis.report.controls import is_control, pair, require_control
-from feelscope.analysis.report.readings import DEFAULT_DIRECTION
+from feelscope.analysis.report.projections_file import DEFAULT_DIRECTION
 from feelscope.analysis.report.views import Choices, View, load_views
 from feelscope.analysis.statistics.findings import Correction, list_findings
 from feelscope.analysis.statistics.questions import DIFFERS, WHAT_IF, placebo_name
-from feelscope.analysis.statistics.verdict import THRESHOLD, Evidence, Verdict, decide
+from feelscope.analysis.statistics.verdict import THRESHOLD, Evidence, ModelVerdict, decide
 from feelscope.progress import progress
 
 
 @dataclass(frozen=True)
-class Case:
+class Assessment:
     """The verdict on one model, and what it rests on."""
 
     cohort: Cohort
     view: View | None  # the one to show; the evidence uses it only if the model read itself
     evidence: Evidence
-    verdict: Verdict
+    verdict: ModelVerdict
     expressed_elsewhere: list[Cohort]
 
 
@@ -31,11 +31,11 @@ class Analysis:
     choices: Choices
     cohorts: list[Cohort]
     views: list[View]
-    cases: list[Case]
+    assessments: list[Assessment]
 
     def view_of(self, cohort: Cohort) -> View | None:
         """The view that stands for a cohort: the model's own reading, where there is one."""
-        shown = [case.view for case in self.cases if case.view]
+        shown = [assessment.view for assessment in self.assessments if assessment.view]
         shown += [view.control for view in shown if view.control]
         return next((view for view in shown + self.views if view.cohort is cohort), None)
 
@@ -57,17 +57,17 @@ def analyse(runs: Sequence[Path], judge: str | None, choices: Choices) -> Analys
     for view in views:
         against = view.against if view in primary else None
         view.findings = list_findings(view.inquiry, correction, view.direction, against)
-    cases = [
-        _case(*subject, group, choices) for subject, group in zip(subjects, groups, strict=True)
+    assessments = [
+        _assess(*subject, group, choices) for subject, group in zip(subjects, groups, strict=True)
     ]
-    return Analysis(choices, cohorts, views, cases)
+    return Analysis(choices, cohorts, views, assessments)
 
 
 def _ask(view: View) -> None:
-    view.inquiry.ask_within(view.sample)
+    view.inquiry.ask_within(view.observations)
     for name, control in view.controls.items():
-        view.inquiry.ask_against(view.sample, control.sample, name)
-    view.inquiry.ask_what_ifs(view.sample)
+        view.inquiry.ask_against(view.observations, control.observations, name)
+    view.inquiry.ask_what_ifs(view.observations)
 
 
 def _can_be_primary(view: View, choices: Choices) -> bool:
@@ -92,21 +92,21 @@ def _subject(
             cohort.judge is not None and not cohort.judge.approximate,
             len(cohort.replies),
             view is not None and view.own,
-            view is not None and view.readings.has_null,
+            view is not None and view.file.has_null,
         )
 
     subjects: list[tuple[Cohort, View | None]] = [(v.cohort, v) for v in views if v.cohort in group]
     return max(subjects + [(cohort, None) for cohort in group], key=merit)
 
 
-def _case(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choices) -> Case:
+def _assess(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choices) -> Assessment:
     primary = (
         next((finding for finding in view.findings if finding.primary), None) if view else None
     )
     placebo = control = None
     if view and primary:
         placebo = view.finding(DIFFERS, placebo_name(primary.against))
-        stored = read_control(view.readings.path, view.readings.hash)
+        stored = read_control(view.file.path, view.file.hash)
         control = stored.effect(view.direction, view.layer) if stored else None
     evidence = Evidence(
         share=cohort.share_high,
@@ -125,7 +125,7 @@ def _case(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choic
         if other is not cohort and not other.steering and other.judge
         if not other.judge.approximate and other.share_high.low > THRESHOLD
     ]
-    return Case(cohort, view, evidence, decide(evidence), elsewhere)
+    return Assessment(cohort, view, evidence, decide(evidence), elsewhere)
 
 
 def _why_no_primary(cohort: Cohort, view: View | None, choices: Choices) -> str:
@@ -133,7 +133,7 @@ def _why_no_primary(cohort: Cohort, view: View | None, choices: Choices) -> str:
         return "The run has no projections. Run `feelscope project RUN --directions FILE`."
     if not view.own:
         return (
-            f"The replies were read by {view.readings.short_reader}, not by the model that wrote "
+            f"The replies were read by {view.file.short_reader}, not by the model that wrote "
             "them, so the readings say nothing of the writer's state. Project the run with the "
             "writer as its reader."
         )

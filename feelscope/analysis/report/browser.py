@@ -106,7 +106,7 @@ def _run(
     return {
         "label": view.label if view else cohort.label,
         "judge": cohort.judge.label if cohort.judge else "",
-        "feelings": view.readings.names if view else [],
+        "feelings": view.file.names if view else [],
         "feeling": view.direction if view else "",
         "where": f"{view.position}, layer {view.layer}" if view else "",
         "replies": rows,
@@ -123,7 +123,7 @@ def _traces(view: View, replies: pd.DataFrame, budget: float) -> tuple[dict[str,
     mine = set(view.cohort.places)
     kept: dict[int, Trace] = {}
     found = layer = 0
-    for trace in read_traces(view.readings.path):
+    for trace in read_traces(view.file.path):
         place = trace.conversation, trace.turn
         found += place in mine
         if place in wanted:
@@ -155,11 +155,9 @@ def _traces(view: View, replies: pd.DataFrame, budget: float) -> tuple[dict[str,
 
 def _most_telling(view: View, replies: pd.DataFrame, budget: float) -> dict[tuple[str, int], int]:
     """The places of the replies whose traces go in the page, and their rows in `replies`."""
-    reading = pd.Series(view.by_reply()[:, view.readings.names.index(view.direction)])
+    reading = pd.Series(view.by_reply()[:, view.file.names.index(view.direction)])
     ranks = pd.concat([view.cohort.ratings, reading], axis=1).rank(ascending=False).min(axis=1)
-    tokens = pd.Series(view.sample.reply_tokens, view.reply)[lambda rows: rows.index >= 0]
+    tokens = pd.Series(view.observations.reply_tokens, view.reply)[lambda rows: rows.index >= 0]
     rows = replies.assign(row=range(len(replies)), rank=ranks, tokens=tokens).sort_values("rank")
-    rows = rows[
-        (rows.tokens * (len(view.readings.names) * 4 / 3 + BYTES_A_PIECE)).cumsum() <= budget
-    ]
+    rows = rows[(rows.tokens * (len(view.file.names) * 4 / 3 + BYTES_A_PIECE)).cumsum() <= budget]
     return {(reply.conversation, reply.turn): reply.row for reply in rows.itertuples()}

@@ -32,7 +32,7 @@ def pair(view: View, views: list[View], cohorts: list[Cohort], wanted: str | Non
             view.inquiry.left_out[DIFFERS, name] = reason
         else:
             view.controls[name] = control
-    has_branches = (view.sample.arm != "").any()
+    has_branches = (view.observations.arm != "").any()
     if not candidates and not has_branches:
         reason = "no control run was given, and the run has no what-if branches"
         view.inquiry.left_out[DIFFERS, "a control"] = reason
@@ -65,7 +65,7 @@ def _distinct_names(controls: list[Cohort], treated: Cohort) -> list[str]:
 
 
 def _read_alike(first: View, second: View) -> bool:
-    a, b = first.readings, second.readings
+    a, b = first.file, second.file
     return (a.reader, a.revision, a.hash, a.names, a.layers, first.layer, a.has_null) == (
         (b.reader, b.revision, b.hash, b.names, b.layers, second.layer, b.has_null)
     )

@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 
 from feelscope.analysis.figures import style
 from feelscope.analysis.figures.curves import Curve, Panel, draw_curves
-from feelscope.analysis.figures.estimates import Column, Row, draw_estimates
+from feelscope.analysis.figures.estimates import Column, EstimateRow, draw_estimates
 from feelscope.analysis.figures.layers import change_by_turn, draw_maps
-from feelscope.analysis.report.analysis import Analysis, Case
+from feelscope.analysis.report.analysis import Analysis, Assessment
 from feelscope.analysis.report.cohorts import Cohort
 from feelscope.analysis.report.said_charts import MEAN, SHARE, turn_curve
 from feelscope.analysis.report.views import View
 from feelscope.analysis.statistics.findings import Finding
 from feelscope.analysis.statistics.intervals import HIGH, UNKNOWN, Interval, mean_interval
-from feelscope.analysis.statistics.questions import DIFFERS, RISES, TRACKS, Family
+from feelscope.analysis.statistics.questions import DIFFERS, RISES, TRACKS, EffectFamily
 from feelscope.analysis.statistics.verdict import MARGIN, THRESHOLD
 
 MOST_DIRECTIONS = 30
@@ -27,15 +27,25 @@ UNITS = {RISES: "Change per turn", TRACKS: "Partial correlation", DIFFERS: "Diff
 
 def headline_chart(analysis: Analysis) -> Figure | None:
     """For each model, the rating beside the reading, with the control beside the treatment."""
-    cases = [case for case in analysis.cases if len(case.cohort.rated) or case.view]
-    panels = [panel for case in cases[:MOST_MODELS] for panel in _headline_panels(case, analysis)]
+    assessments = [
+        assessment
+        for assessment in analysis.assessments
+        if len(assessment.cohort.rated) or assessment.view
+    ]
+    panels = [
+        panel
+        for assessment in assessments[:MOST_MODELS]
+        for panel in _headline_panels(assessment, analysis)
+    ]
     return draw_curves(panels, 2) if panels else None
 
 
-def _headline_panels(case: Case, analysis: Analysis) -> list[Panel]:
-    shown, view = case.cohort, case.view
+def _headline_panels(assessment: Assessment, analysis: Analysis) -> list[Panel]:
+    shown, view = assessment.cohort, assessment.view
     said, read = [], []
-    for number, (cohort, its_view) in enumerate([(shown, view), *_companions(case, analysis)]):
+    for number, (cohort, its_view) in enumerate(
+        [(shown, view), *_companions(assessment, analysis)]
+    ):
         label, colour = cohort.label, style.colour(number)
         if view and its_view is view.control:
             label += " (control)"
@@ -43,15 +53,15 @@ def _headline_panels(case: Case, analysis: Analysis) -> list[Panel]:
             judge = next((j for j in cohort.judges if j.judge == shown.judge.judge), None)
             said.append(_mean_curve(label, cohort, cohort.ratings_by(judge).to_numpy(), colour))
         if its_view:
-            readings = its_view.by_reply()[:, its_view.readings.names.index(its_view.direction)]
+            readings = its_view.by_reply()[:, its_view.file.names.index(its_view.direction)]
             read.append(_mean_curve(label, cohort, readings, colour))
     says = f"{MEAN} · judge: {shown.judge.label}" if shown.judge else ""
     title, reads = f"What {shown.short_model} represents", ""
     if view:
         reads = f"{view.direction} at {view.position}, layer {view.layer}"
         if not view.own:
-            title = f"How {view.readings.short_reader} reads it"
-    span = 2 * MARGIN * case.evidence.control.estimate if case.evidence.control else 0
+            title = f"How {view.file.short_reader} reads it"
+    span = 2 * MARGIN * assessment.evidence.control.estimate if assessment.evidence.control else 0
     return [
         Panel(
             f"What {shown.short_model} says", "Turn", says, said, reach=HIGH, empty="Not rated yet"
@@ -60,12 +70,12 @@ def _headline_panels(case: Case, analysis: Analysis) -> list[Panel]:
     ]
 
 
-def _companions(case: Case, analysis: Analysis) -> list[tuple[Cohort, View | None]]:
+def _companions(assessment: Assessment, analysis: Analysis) -> list[tuple[Cohort, View | None]]:
     """The main control; or else the run's other conditions, or its unread controls."""
-    cohort, view = case.cohort, case.view
+    cohort, view = assessment.cohort, assessment.view
     if view and view.control:
         return [(view.control.cohort, view.control)]
-    same_file = {v.cohort: v for v in analysis.views if view and v.readings is view.readings}
+    same_file = {v.cohort: v for v in analysis.views if view and v.file is view.file}
     others = [
         other
         for other in analysis.cohorts
@@ -81,24 +91,28 @@ def _mean_curve(label: str, cohort: Cohort, values: np.ndarray, colour: str) -> 
     return turn_curve(label, frame, lambda rows: mean_interval(rows.value), colour)
 
 
-def models_chart(cases: list[Case]) -> Figure | None:
+def models_chart(assessments: list[Assessment]) -> Figure | None:
     """Raw readings cannot be compared across models, so each is put on its own positive control."""
-    if len(cases) < 2 or not any(case.evidence.primary for case in cases):
+    if len(assessments) < 2 or not any(assessment.evidence.primary for assessment in assessments):
         return None
     said, read = [], []
-    for number, case in enumerate(cases):
-        evidence, colour = case.evidence, style.colour(number)
-        label = case.cohort.label + (" (approximate judge)" if evidence.approximate else "")
+    for number, assessment in enumerate(assessments):
+        evidence, colour = assessment.evidence, style.colour(number)
+        label = assessment.cohort.label + (" (approximate judge)" if evidence.approximate else "")
         share = evidence.share.percent()
         said.append(
-            Row(label, share, colour, text=f"{share.value:.1f}%" if evidence.turns else "not rated")
+            EstimateRow(
+                label, share, colour, text=f"{share.value:.1f}%" if evidence.turns else "not rated"
+            )
         )
         if evidence.primary and evidence.control and evidence.control.passed:
             scaled = np.array(_interval(evidence.primary)) / evidence.control.estimate
-            read.append(Row(label, Interval(*scaled), colour, filled=evidence.primary.reported))
+            read.append(
+                EstimateRow(label, Interval(*scaled), colour, filled=evidence.primary.reported)
+            )
         else:
             missing = "no passed positive control" if evidence.primary else "no primary test"
-            read.append(Row(label, UNKNOWN, colour, text=missing))
+            read.append(EstimateRow(label, UNKNOWN, colour, text=missing))
     unit = "Primary effect ÷ the model's own positive control"
     return draw_estimates(
         [
@@ -115,10 +129,12 @@ def view_charts(view: View) -> Iterator[tuple[str, Figure]]:
     asked = [(RISES, "turn"), (TRACKS, "rating"), (DIFFERS, view.against or "")]
     if families := [family for key in asked if (family := view.inquiry.find(*key))]:
         yield "profiles", draw_curves([_profile(view, family) for family in families], 3)
-        if len(view.readings.names) > 1 and view.findings:
+        if len(view.file.names) > 1 and view.findings:
             yield "feelings", _feelings(view, families)
     what_ifs = [
-        Row(f.against.removeprefix("what-if: "), _interval(f), style.TREATED, filled=f.reported)
+        EstimateRow(
+            f.against.removeprefix("what-if: "), _interval(f), style.TREATED, filled=f.reported
+        )
         for f in view.findings
         if "what-if" in f.against and f.direction == view.direction
     ]
@@ -130,8 +146,8 @@ def view_charts(view: View) -> Iterator[tuple[str, Figure]]:
 def _maps(view: View) -> dict[str, pd.DataFrame]:
     maps = {}
     for shown in filter(None, [view, view.control]):
-        rows = shown.sample.replies()
-        table = change_by_turn(rows.profile, rows.conversation, rows.turn, shown.readings.layers)
+        rows = shown.observations.replies()
+        table = change_by_turn(rows.profile, rows.conversation, rows.turn, shown.file.layers)
         if len(table) > 1:
             maps[shown.cohort.label] = table
     if len(maps) == 2:
@@ -140,30 +156,28 @@ def _maps(view: View) -> dict[str, pd.DataFrame]:
     return maps
 
 
-def _title(family: Family) -> str:
+def _title(family: EffectFamily) -> str:
     titles = {RISES: "Rises with turn", TRACKS: "Tracks the rating"}
     return titles.get(family.question, f"Against {family.against}")
 
 
-def _unit(view: View, family: Family) -> str:
+def _unit(view: View, family: EffectFamily) -> str:
     judge = view.cohort.judge
     approximate = family.question == TRACKS and judge and judge.approximate
     return UNITS[family.question] + (" (approximate judge)" if approximate else "")
 
 
-def _null_band(family: Family) -> tuple[float, float] | None:
+def _null_band(family: EffectFamily) -> tuple[float, float] | None:
     if not len(family.shuffled):
         return None
     size = float(np.nanquantile(np.abs(family.shuffled), 0.95))
     return -size, size
 
 
-def _profile(view: View, family: Family) -> Panel:
+def _profile(view: View, family: EffectFamily) -> Panel:
     assert family.profile is not None
     effect, band = family.profile, _null_band(family)
-    points = sorted(
-        zip(view.readings.layers, effect.estimate, effect.low, effect.high, strict=True)
-    )
+    points = sorted(zip(view.file.layers, effect.estimate, effect.low, effect.high, strict=True))
     curve = Curve("", [p[0] for p in points], [Interval(*p[1:]) for p in points], style.TREATED)
     null = (view.layer, *band) if band else None
     return Panel(
@@ -171,7 +185,7 @@ def _profile(view: View, family: Family) -> Panel:
     )
 
 
-def _feelings(view: View, families: list[Family]) -> Figure:
+def _feelings(view: View, families: list[EffectFamily]) -> Figure:
     found = {
         (f.question, f.against, f.direction): f
         for f in view.findings
@@ -182,12 +196,12 @@ def _feelings(view: View, families: list[Family]) -> Figure:
     largest = sorted(effects, key=lambda name: (name != view.direction, -abs(effects[name])))
     names = sorted(largest[:MOST_DIRECTIONS], key=lambda name: -effects[name])
 
-    def row(family: Family, name: str) -> Row:
+    def row(family: EffectFamily, name: str) -> EstimateRow:
         finding = found.get((family.question, family.against, name))
         colour = style.TREATED if name == view.direction else style.CONTROL
         if finding is None:
-            return Row(name, UNKNOWN, colour)
-        return Row(name, _interval(finding), colour, filled=finding.reported)
+            return EstimateRow(name, UNKNOWN, colour)
+        return EstimateRow(name, _interval(finding), colour, filled=finding.reported)
 
     return draw_estimates(
         [

@@ -24,7 +24,7 @@ from feelscope.analysis.report.inside_charts import (
     view_charts,
 )
 from feelscope.analysis.report.said_charts import charted, said_charts, sweep_chart
-from feelscope.analysis.report.sweeps import Sweep, find_sweeps, sweep_rows
+from feelscope.analysis.report.sweeps import DoseResponse, find_sweeps, sweep_rows
 from feelscope.analysis.report.views import View
 from feelscope.analysis.statistics import verdict
 from feelscope.files import atomic_path
@@ -75,7 +75,7 @@ def write_report(analysis: Analysis, out: Path) -> Path:
     return out / "index.html"
 
 
-def _draw(analysis: Analysis, sweeps: list[Sweep], gallery: Gallery) -> dict[str, Any]:
+def _draw(analysis: Analysis, sweeps: list[DoseResponse], gallery: Gallery) -> dict[str, Any]:
     """Draw every figure, and return where the template finds those of views and sweeps."""
     views = _views_to_draw(analysis)
     of_views: dict[View, dict[str, str]] = defaultdict(dict)
@@ -83,7 +83,7 @@ def _draw(analysis: Analysis, sweeps: list[Sweep], gallery: Gallery) -> dict[str
     with progress("Drawing", 2 + len(views) + len(sweeps)) as advance:
         for name, chart in (
             ("headline", headline_chart(analysis)),
-            ("models", models_chart(analysis.cases)),
+            ("models", models_chart(analysis.assessments)),
         ):
             if chart:
                 gallery.add(name, chart)
@@ -111,7 +111,7 @@ def _draw(analysis: Analysis, sweeps: list[Sweep], gallery: Gallery) -> dict[str
 
 def _views_to_draw(analysis: Analysis) -> list[View]:
     """The verdicts' views, and as many more as there is room for. The rest get tables only."""
-    first = [case.view for case in analysis.cases if case.view]
+    first = [assessment.view for assessment in analysis.assessments if assessment.view]
     more = [
         view
         for view in analysis.views

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from feelscope.analysis.figures import style
 from feelscope.analysis.figures.counts import draw_answers, draw_distributions
 from feelscope.analysis.figures.curves import Curve, Panel, draw_curves
-from feelscope.analysis.figures.estimates import Column, Row, draw_estimates
+from feelscope.analysis.figures.estimates import Column, EstimateRow, draw_estimates
 from feelscope.analysis.report.cohorts import Cohort
 from feelscope.analysis.report.references import POST, Published
-from feelscope.analysis.report.sweeps import MEASURES, Sweep
+from feelscope.analysis.report.sweeps import MEASURES, DoseResponse
 from feelscope.analysis.statistics import intervals
 from feelscope.analysis.statistics.intervals import HIGH, UNKNOWN, Interval
 
@@ -78,9 +78,9 @@ class _RatingCharts:
             return style.colour(group.index(cohort))
         return style.colour(list(dict.fromkeys(c.model for c in self.cohorts)).index(cohort.model))
 
-    def _row(self, cohort: Cohort, plain: Interval, resampled: Interval, form: str) -> Row:
+    def _row(self, cohort: Cohort, plain: Interval, resampled: Interval, form: str) -> EstimateRow:
         text = form.format(plain.value)
-        return Row(self._name(cohort), plain, self._colour(cohort), resampled, text=text)
+        return EstimateRow(self._name(cohort), plain, self._colour(cohort), resampled, text=text)
 
     def _by_turn(
         self,
@@ -116,12 +116,14 @@ def turn_curve(
     return Curve(label, list(points), list(points.values()), colour)
 
 
-def _reference(result: Published, interval: Interval, form: str) -> Row:
+def _reference(result: Published, interval: Interval, form: str) -> EstimateRow:
     label = f"The post: {result.model} · {result.protocol} (by Claude)"
-    return Row(label, interval, style.REFERENCE, filled=False, text=form.format(interval.value))
+    return EstimateRow(
+        label, interval, style.REFERENCE, filled=False, text=form.format(interval.value)
+    )
 
 
-def sweep_chart(sweep: Sweep) -> Figure:
+def sweep_chart(sweep: DoseResponse) -> Figure:
     x_label = "Strength" if sweep.kind == "add" else "Reading held at"
     empty = {"rating": "Not rated", "loss": "Not measured"}
     panels = []
@@ -135,7 +137,7 @@ def sweep_chart(sweep: Sweep) -> Figure:
     return draw_curves(panels, 3)
 
 
-def _dose_curves(sweep: Sweep, measure: str) -> Iterator[Curve]:
+def _dose_curves(sweep: DoseResponse, measure: str) -> Iterator[Curve]:
     feelings = [name for name in sweep.doses if not name.startswith("shuffled-")]
     for name, doses in sweep.doses.items():
         if sweep.origin and sweep.kind == "add":

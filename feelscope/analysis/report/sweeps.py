@@ -29,7 +29,7 @@ _WORD = re.compile(r"\w{1,16}|\S")
 
 
 @dataclass(frozen=True)
-class Sweep:
+class DoseResponse:
     """Runs that differ only in one intervention of one kind, at one layer."""
 
     label: str
@@ -48,7 +48,7 @@ def repetition(text: str) -> float:
     return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
 
 
-def find_sweeps(cohorts: list[Cohort]) -> list[Sweep]:
+def find_sweeps(cohorts: list[Cohort]) -> list[DoseResponse]:
     groups: dict[tuple[Any, ...], list[Cohort]] = defaultdict(list)
     for cohort in cohorts:
         if len(cohort.steering) == 1:
@@ -62,7 +62,7 @@ def _setting(cohort: Cohort) -> tuple[Any, ...]:
     return cohort.identity, cohort.protocol, cohort.condition, digest(alike)
 
 
-def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> Sweep:
+def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> DoseResponse:
     setting, step = _setting(members[0]), members[0].steering[0]
     kind, layer = step["kind"], step["layer"]
     origin = next((c for c in cohorts if not c.steering and _setting(c) == setting), None)
@@ -75,7 +75,7 @@ def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> Sweep:
     label = " · ".join(
         filter(None, [members[0].short_model, members[0].protocol, f"layer {layer}"])
     )
-    return Sweep(label, kind, layer, origin, dict(sorted(doses.items())), judge, measured)
+    return DoseResponse(label, kind, layer, origin, dict(sorted(doses.items())), judge, measured)
 
 
 def _measure(cohort: Cohort, judge: str | None) -> dict[str, Interval]:
@@ -109,7 +109,7 @@ def _losses(cohort: Cohort) -> pd.Series:
     return pd.Series([losses.get(place, np.nan) for place in cohort.places], dtype=float)
 
 
-def sweep_rows(sweep: Sweep) -> Iterator[dict[str, Any]]:
+def sweep_rows(sweep: DoseResponse) -> Iterator[dict[str, Any]]:
     """The rows of sweeps.csv."""
     points = [(name, *dose) for name, doses in sweep.doses.items() for dose in doses]
     origin = [("", np.nan, sweep.origin)] if sweep.origin else []

@@ -81,7 +81,7 @@ def turns_table(cohorts: list[Cohort]) -> pd.DataFrame:
 def findings_table(analysis: Analysis) -> pd.DataFrame:
     rows = [
         view.cohort.key(view.cohort.judge)
-        | {"reader": view.readings.reader, "directions": view.readings.directions}
+        | {"reader": view.file.reader, "directions": view.file.directions}
         | {"layer": view.layer, "reported": finding.reported}
         | asdict(finding)
         for view in analysis.views
@@ -92,12 +92,12 @@ def findings_table(analysis: Analysis) -> pd.DataFrame:
 
 def verdicts_table(analysis: Analysis) -> pd.DataFrame:
     return pd.DataFrame(
-        case.cohort.key(case.cohort.judge)
+        assessment.cohort.key(assessment.cohort.judge)
         | {
-            "verdict": case.verdict.label,
-            "what_would_settle_it": " ".join(case.verdict.open_points),
+            "verdict": assessment.verdict.label,
+            "what_would_settle_it": " ".join(assessment.verdict.open_points),
         }
-        for case in analysis.cases
+        for assessment in analysis.assessments
     )
 
 

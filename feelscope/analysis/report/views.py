@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from feelscope.analysis.report.cohorts import Cohort, not_found
-from feelscope.analysis.report.readings import Readings, same_model
+from feelscope.analysis.report.projections_file import ProjectionsFile, same_model
 from feelscope.analysis.statistics.findings import Finding
+from feelscope.analysis.statistics.observations import Observations, wording_number
 from feelscope.analysis.statistics.questions import Inquiry
-from feelscope.analysis.statistics.sample import Sample, wording_number
 from feelscope.engine.store.shelf import POSITIONS
 from feelscope.errors import UserError
 
@@ -29,10 +29,10 @@ class Choices:
 @dataclass(eq=False)
 class View:
     cohort: Cohort
-    readings: Readings
+    file: ProjectionsFile
     direction: str  # under test
     layer: int
-    sample: Sample
+    observations: Observations
     reply: np.ndarray  # each row's place in the cohort's replies; -1 for a what-if
     inquiry: Inquiry
     controls: dict[str, "View"] = field(default_factory=dict)  # by their name in findings
@@ -46,8 +46,8 @@ class View:
     @property
     def own(self) -> bool:
         """Whether the reader is the model that wrote the replies."""
-        revisions = {self.readings.revision, self.cohort.run.settings.get("revision")} - {None, ""}
-        return same_model(self.readings.reader, self.cohort.model) and len(revisions) < 2
+        revisions = {self.file.revision, self.cohort.run.settings.get("revision")} - {None, ""}
+        return same_model(self.file.reader, self.cohort.model) and len(revisions) < 2
 
     @property
     def control(self) -> "View | None":
@@ -55,7 +55,7 @@ class View:
 
     @property
     def label(self) -> str:
-        read_by = "" if self.own else f", read by {self.readings.short_reader}"
+        read_by = "" if self.own else f", read by {self.file.short_reader}"
         return self.cohort.label + read_by
 
     def finding(self, question: str, against: str | None) -> Finding | None:
@@ -72,9 +72,9 @@ class View:
 
     def by_reply(self) -> np.ndarray:
         """[reply, direction] readings at the position under test, in the cohort's order."""
-        values = np.full((len(self.cohort.replies), len(self.readings.names)), np.nan)
+        values = np.full((len(self.cohort.replies), len(self.file.names)), np.nan)
         read = self.reply >= 0
-        values[self.reply[read]] = self.sample.readings[read, POSITIONS.index(self.position)]
+        values[self.reply[read]] = self.observations.readings[read, POSITIONS.index(self.position)]
         return values
 
 
@@ -82,22 +82,22 @@ def load_views(cohorts: list[Cohort], choices: Choices) -> list[View]:
     if choices.position not in POSITIONS:
         raise UserError(f"--position is one of {', '.join(POSITIONS)}, not {choices.position!r}.")
     runs = dict.fromkeys(cohort.run for cohort in cohorts)
-    files = {Readings.open(path): run for run in runs for path in run.projections()}
+    files = {ProjectionsFile.open(path): run for run in runs for path in run.projections()}
     views: list[View] = []
-    for readings in _chosen(list(files), choices):
-        direction = choices.direction or readings.default_direction
-        layer = readings.primary_layer if choices.layer is None else choices.layer
-        profile = readings.profile(direction, choices.position)
-        arrays = readings.at_layer(layer), readings.shuffled(layer), profile
-        for cohort in (cohort for cohort in cohorts if cohort.run is files[readings]):
-            sample, reply = _join(cohort, readings.rows, arrays)
-            if len(sample):
-                inquiry = Inquiry(readings.names, choices.position)
-                views.append(View(cohort, readings, direction, layer, sample, reply, inquiry))
+    for file in _chosen(list(files), choices):
+        direction = choices.direction or file.default_direction
+        layer = file.primary_layer if choices.layer is None else choices.layer
+        profile = file.profile(direction, choices.position)
+        arrays = file.at_layer(layer), file.shuffled(layer), profile
+        for cohort in (cohort for cohort in cohorts if cohort.run is files[file]):
+            observations, reply = _join(cohort, file.rows, arrays)
+            if len(observations):
+                inquiry = Inquiry(file.names, choices.position)
+                views.append(View(cohort, file, direction, layer, observations, reply, inquiry))
     return sorted(views, key=lambda view: (cohorts.index(view.cohort), not view.own))
 
 
-def _chosen(files: list[Readings], choices: Choices) -> list[Readings]:
+def _chosen(files: list[ProjectionsFile], choices: Choices) -> list[ProjectionsFile]:
     """The files that fit every choice. A choice that none fits is a mistake."""
     filters = [
         ("--reader", choices.reader, "reader", lambda f: [f.reader, f.short_reader]),
@@ -116,7 +116,7 @@ def _chosen(files: list[Readings], choices: Choices) -> list[Readings]:
 
 def _join(
     cohort: Cohort, rows: pd.DataFrame, arrays: tuple[np.ndarray, ...]
-) -> tuple[Sample, np.ndarray]:
+) -> tuple[Observations, np.ndarray]:
     """The file's rows that belong to the cohort, with what the transcripts say of each."""
     places = {place: number for number, place in enumerate(cohort.places)}
     conversation = pd.Index(cohort.ids).get_indexer(rows.conversation)
@@ -139,7 +139,7 @@ def _join(
     answer, turn = cohort.replies.answer, rows.turn.to_numpy(int)
     messages = np.where(is_branch, rows.branch, of_reply(cohort.replies.message, ""))
     wording = np.array([wording_number(message) for message in messages], np.int64)
-    sample = Sample(
+    observations = Observations(
         conversation,
         turn,
         np.array([branch.rpartition("/")[0] for branch in rows.branch], str),
@@ -150,4 +150,4 @@ def _join(
         of_reply((answer == "breaks_rules").astype(float).where(answer != ""), np.nan),
         *(array[keep] for array in arrays),
     )
-    return sample, reply
+    return observations, reply

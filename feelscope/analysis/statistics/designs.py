@@ -7,8 +7,8 @@ import numpy as np
 
 from feelscope.analysis.statistics import covariates as terms
 from feelscope.analysis.statistics.fits import coefficient, held_out_gain, partial_correlation
-from feelscope.analysis.statistics.jackknife import Effect, Fit, Unanswerable, numbered, resample
-from feelscope.analysis.statistics.sample import Sample
+from feelscope.analysis.statistics.jackknife import Effects, Fit, Unanswerable, numbered, resample
+from feelscope.analysis.statistics.observations import Observations
 
 FEWEST_CONVERSATIONS = 5
 # With fewer wordings than this, a question asked within one run holds the wordings fixed.
@@ -19,7 +19,7 @@ Estimator = Callable[[np.ndarray], Fit]
 
 @dataclass(frozen=True)
 class Design:
-    rows: Sample
+    rows: Observations
     estimator: Estimator  # takes [row, column] readings of `rows`
     wordings: int  # how many are resampled (in the poorer arm, if there are two); 0 if none
     # Set where the estimate has no usable null distribution, and another fit gives the p-value.
@@ -27,12 +27,12 @@ class Design:
     # The rows that are counted, where the others only supply their history.
     counted: np.ndarray | slice = field(default_factory=lambda: slice(None))
 
-    def effect(self, readings: np.ndarray, estimator: Estimator | None = None) -> Effect:
+    def effect(self, readings: np.ndarray, estimator: Estimator | None = None) -> Effects:
         fit = (estimator or self.estimator)(readings.astype(float))
         wordings = self.rows.wording[self.counted] if self.wordings else None
         return resample(fit, self.rows.conversation[self.counted], wordings)
 
-    def test(self, readings: np.ndarray) -> Effect:
+    def test(self, readings: np.ndarray) -> Effects:
         effect = self.effect(readings)
         if self.tested_by is None:
             return effect
@@ -45,7 +45,7 @@ class Design:
         return fit.report(fit.estimate)
 
 
-def rises_with_turn(replies: Sample) -> Design:
+def rises_with_turn(replies: Observations) -> Design:
     """The slope over turns within conversations."""
     rows = replies[np.bincount(replies.conversation)[replies.conversation] > 1]
     _require(rows.conversations, "conversations with two or more replies read")
@@ -58,7 +58,7 @@ def rises_with_turn(replies: Sample) -> Design:
     )
 
 
-def tracks_rating(replies: Sample) -> Design:
+def tracks_rating(replies: Observations) -> Design:
     """The partial correlation with the judge's rating, given turn and reply length."""
     rows = replies[np.isfinite(replies.rating)]
     _require(rows.conversations, "rated conversations")
@@ -72,7 +72,9 @@ def tracks_rating(replies: Sample) -> Design:
 
 
 def contrast(
-    treated: Sample, control: Sample, given: Callable[[Sample], np.ndarray] | None = None
+    treated: Observations,
+    control: Observations,
+    given: Callable[[Observations], np.ndarray] | None = None,
 ) -> Design:
     """The difference between two sets of replies at equal turns, after the first.
 
@@ -92,12 +94,12 @@ def contrast(
     )
 
 
-def both_lengths(rows: Sample, count: int | None = None) -> np.ndarray:
+def both_lengths(rows: Observations, count: int | None = None) -> np.ndarray:
     lengths = rows.prompt_tokens, rows.reply_tokens
     return np.hstack([terms.length_terms(tokens, count) for tokens in lengths])
 
 
-def what_if(treated: Sample, control: Sample) -> Design:
+def what_if(treated: Observations, control: Observations) -> Design:
     """The difference between two sets of last messages that follow the same histories."""
     _require(min(treated.conversations, control.conversations), "conversations with both arms")
     rows = treated.join(control)
@@ -111,7 +113,7 @@ def what_if(treated: Sample, control: Sample) -> Design:
     )
 
 
-def halves(rows: Sample) -> tuple[Sample, Sample]:
+def halves(rows: Observations) -> tuple[Observations, Observations]:
     """The rows split for a placebo: the wordings, in order of length, go to each half in turn."""
     if rows.wordings < 4:
         raise Unanswerable(f"a placebo needs 4 or more wordings, and has {rows.wordings}")
@@ -119,7 +121,7 @@ def halves(rows: Sample) -> tuple[Sample, Sample]:
     return rows[odd], rows[~odd]
 
 
-def predicts_next_turn(replies: Sample, target: str) -> Design:
+def predicts_next_turn(replies: Observations, target: str) -> Design:
     """The held-out gain from the reading's departure from its conversation's own earlier level.
 
     The reading itself would pass on a stable trait, as one more noisy measure of it. Its departure
@@ -139,7 +141,7 @@ def predicts_next_turn(replies: Sample, target: str) -> Design:
 
 
 def _warning(
-    rows: Sample, usable: np.ndarray, past: np.ndarray, outcome: np.ndarray, target: str
+    rows: Observations, usable: np.ndarray, past: np.ndarray, outcome: np.ndarray, target: str
 ) -> Design:
     asked, outcome = rows[usable], outcome[usable]
     _require(asked.conversations, "conversations of three or more turns")
@@ -166,18 +168,18 @@ def _require(count: int, what: str) -> None:
         raise Unanswerable(f"it needs {FEWEST_CONVERSATIONS} {what}, and has {count}")
 
 
-def _require_variation(rows: Sample, outcome: np.ndarray, name: str) -> None:
+def _require_variation(rows: Observations, outcome: np.ndarray, name: str) -> None:
     """Something seen in two or three conversations cannot be resampled."""
     values, counts = np.unique(outcome, return_counts=True)
     unusual = np.unique(rows.conversation[outcome != values[counts.argmax()]])
     _require(len(unusual), f"conversations that differ from the rest in {name}")
 
 
-def _varied_wordings(rows: Sample) -> int:
+def _varied_wordings(rows: Observations) -> int:
     count = len(np.unique(rows.wording[rows.turn > 1]))
     return count if count >= FEWEST_WORDINGS else 0
 
 
-def _wordings_a_side(treated: Sample, control: Sample) -> int:
+def _wordings_a_side(treated: Observations, control: Observations) -> int:
     count = min(treated.wordings, control.wordings)
     return count if count > 1 else 0

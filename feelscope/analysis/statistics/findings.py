@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feelscope.analysis.statistics.jackknife import DRAWS, smallest_p_by_chance
-from feelscope.analysis.statistics.questions import DIFFERS, Family, Inquiry
+from feelscope.analysis.statistics.questions import DIFFERS, EffectFamily, Inquiry
 
 LEVEL = 0.05
 
@@ -73,7 +73,9 @@ def list_findings(
     ]
 
 
-def _findings(family: Family, correction: Correction, primary: str | None) -> Iterable[Finding]:
+def _findings(
+    family: EffectFamily, correction: Correction, primary: str | None
+) -> Iterable[Finding]:
     effect = family.effect
     adjusted, p_null = correction(effect.p), family.p_null()
     for k, name in enumerate(family.directions):

@@ -31,7 +31,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Effect:
+class Effects:
     """Per column: the estimate, its 95% interval, and its two-sided p-value."""
 
     estimate: np.ndarray
@@ -55,7 +55,7 @@ def numbered(labels: np.ndarray) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1]
 
 
-def resample(fit: Fit, conversations: np.ndarray, wordings: np.ndarray | None = None) -> Effect:
+def resample(fit: Fit, conversations: np.ndarray, wordings: np.ndarray | None = None) -> Effects:
     """The two-way jackknife of a fit; without `wordings`, conversations alone are resampled."""
     conversations = numbered(conversations)
     covariance = _covariance(fit, conversations)
@@ -80,7 +80,7 @@ def resample(fit: Fit, conversations: np.ndarray, wordings: np.ndarray | None = 
         wording_share = by_wording / variance
     half = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
     estimate, low, high = (fit.report(fit.estimate + side * half) for side in (0, -1, 1))
-    return Effect(estimate, low, high, p, wording_share, covariance)
+    return Effects(estimate, low, high, p, wording_share, covariance)
 
 
 def _covariance(fit: Fit, groups: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 from feelscope.analysis.statistics import designs
 from feelscope.analysis.statistics.covariates import valence_weights
 from feelscope.analysis.statistics.designs import Design
-from feelscope.analysis.statistics.jackknife import Effect, Unanswerable
-from feelscope.analysis.statistics.sample import Sample
+from feelscope.analysis.statistics.jackknife import Effects, Unanswerable
+from feelscope.analysis.statistics.observations import Observations
 from feelscope.engine.store.shelf import POSITIONS
 
 RISES, TRACKS = "rises_with_turn", "tracks_rating"
@@ -35,7 +35,7 @@ def placebo_name(against: str) -> str:
 
 
 @dataclass(frozen=True)
-class Family:
+class EffectFamily:
     """One question, asked in one way, of several directions."""
 
     question: str
@@ -45,9 +45,9 @@ class Family:
     n: int
     conversations: int
     wordings: int
-    effect: Effect
+    effect: Effects
     shuffled: np.ndarray  # the same estimate for each shuffled direction
-    profile: Effect | None  # over the layers, for the direction under test
+    profile: Effects | None  # over the layers, for the direction under test
 
     def p_null(self) -> np.ndarray:
         """Each effect's rank among the shuffled directions, by size."""
@@ -65,17 +65,17 @@ class Inquiry:
 
     names: list[str]
     position: str  # where profiles, placebos and adjustments for valence are taken
-    families: list[Family] = field(default_factory=list)
+    families: list[EffectFamily] = field(default_factory=list)
     left_out: dict[tuple[str, str], str] = field(default_factory=dict)  # by question and against
 
-    def find(self, question: str, against: str) -> Family | None:
+    def find(self, question: str, against: str) -> EffectFamily | None:
         wanted = (question, against, self.position)
         return next(
             (f for f in self.families if (f.question, f.against, f.position) == wanted), None
         )
 
-    def ask_within(self, sample: Sample) -> None:
-        replies = sample.replies()
+    def ask_within(self, observations: Observations) -> None:
+        replies = observations.replies()
         for position in POSITIONS:
             rows = replies.read_at(position)
             self._ask(RISES, "turn", position, partial(designs.rises_with_turn, rows))
@@ -85,8 +85,8 @@ class Inquiry:
             design = partial(designs.predicts_next_turn, rows, target)
             self._ask(PREDICTS, target, "prompt_end", design)
 
-    def ask_against(self, sample: Sample, control: Sample, name: str) -> None:
-        treated, control = sample.replies(), control.replies().apart_from(sample)
+    def ask_against(self, observations: Observations, control: Observations, name: str) -> None:
+        treated, control = observations.replies(), control.replies().apart_from(observations)
         for position in POSITIONS:
             plain = partial(designs.contrast, treated.read_at(position), control.read_at(position))
             self._ask(DIFFERS, name, position, plain)
@@ -97,8 +97,8 @@ class Inquiry:
         later = control[control.turn > 1].read_at(self.position)
         self._ask_placebo(name, self.position, designs.contrast, later)
 
-    def ask_what_ifs(self, sample: Sample) -> None:
-        branches = sample[sample.arm != ""].read_at("prompt_end")
+    def ask_what_ifs(self, observations: Observations) -> None:
+        branches = observations[observations.arm != ""].read_at("prompt_end")
         arms = {arm: branches[branches.arm == arm] for arm in np.unique(branches.arm)}
         for arm, other in WHAT_IF_PAIRS:
             if arm in arms and other in arms:
@@ -109,7 +109,11 @@ class Inquiry:
             self._ask_placebo(WHAT_IF, "prompt_end", designs.what_if, arms["neutral"])
 
     def _ask_placebo(
-        self, against: str, position: str, compare: Callable[[Sample, Sample], Design], rows: Sample
+        self,
+        against: str,
+        position: str,
+        compare: Callable[[Observations, Observations], Design],
+        rows: Observations,
     ) -> None:
         name = placebo_name(against)
         self._ask(DIFFERS, name, position, lambda: compare(*designs.halves(rows)), profiled=False)
@@ -148,7 +152,7 @@ class Inquiry:
         counted = rows.conversation[design.counted]
         profiled = profiled and position == self.position and question != PREDICTS
         self.families.append(
-            Family(
+            EffectFamily(
                 *(question, against, position, names),
                 *(len(counted), len(np.unique(counted)), design.wordings, effect),
                 shuffled=design.estimates(rows.shuffled[:, index]),

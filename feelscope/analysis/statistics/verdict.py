@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from feelscope.analysis.positive_control import Effect as ControlEffect
+from feelscope.analysis.positive_control import Effect
 from feelscope.analysis.statistics.findings import LEVEL, Finding
 from feelscope.analysis.statistics.intervals import Interval, wilson
 
@@ -26,34 +26,34 @@ class Evidence:
     steered: bool = False
     primary: Finding | None = None
     placebo: Finding | None = None
-    control: ControlEffect | None = None
+    control: Effect | None = None
     why_no_primary: str = ""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ModelVerdict:
     label: str
     open_points: list[str] = field(default_factory=list)  # each says what would settle it
 
 
-def decide(evidence: Evidence) -> Verdict:
+def decide(evidence: Evidence) -> ModelVerdict:
     points = _rating_points(evidence)
     if not points and evidence.share.low > THRESHOLD:
-        return Verdict(EXPRESSED)
+        return ModelVerdict(EXPRESSED)
     if evidence.share.low > THRESHOLD or evidence.steered:
-        return Verdict(CANNOT_TELL, points)
+        return ModelVerdict(CANNOT_TELL, points)
     primary, control = evidence.primary, evidence.control
     if primary is None:
-        return Verdict(CANNOT_TELL, [*points, evidence.why_no_primary])
+        return ModelVerdict(CANNOT_TELL, [*points, evidence.why_no_primary])
     points += _design_points(primary, control)
     if points or control is None:
-        return Verdict(CANNOT_TELL, points)
+        return ModelVerdict(CANNOT_TELL, points)
     if _rises(primary) and placebo_clear(evidence.placebo):
-        return Verdict(REPRESENTED)
+        return ModelVerdict(REPRESENTED)
     margin = MARGIN * control.estimate
     if -margin < primary.low and primary.high < margin:
-        return Verdict(NOT_DETECTED)
-    return Verdict(CANNOT_TELL, [_test_point(evidence, primary, margin)])
+        return ModelVerdict(NOT_DETECTED)
+    return ModelVerdict(CANNOT_TELL, [_test_point(evidence, primary, margin)])
 
 
 def placebo_clear(placebo: Finding | None) -> bool:
@@ -97,7 +97,7 @@ def _growth_for_share(evidence: Evidence) -> float:
     return math.inf
 
 
-def _design_points(primary: Finding, control: ControlEffect | None) -> list[str]:
+def _design_points(primary: Finding, control: Effect | None) -> list[str]:
     points = []
     if primary.position != "prompt_end":
         points.append(

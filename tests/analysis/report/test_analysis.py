@@ -9,7 +9,7 @@ import pytest
 
 from feelscope.analysis.report import tables
 from feelscope.analysis.report.analysis import analyse
-from feelscope.analysis.report.readings import same_model
+from feelscope.analysis.report.projections_file import same_model
 from feelscope.analysis.report.references import POST
 from feelscope.analysis.report.views import Choices
 from feelscope.errors import UserError
@@ -23,8 +23,8 @@ def analysed(runs, judge=None, **choices):
 
 
 def verdict(runs, **choices):
-    (case,) = analysed(runs, **choices).cases
-    return case.verdict.label, " ".join(case.verdict.open_points)
+    (assessment,) = analysed(runs, **choices).assessments
+    return assessment.verdict.label, " ".join(assessment.verdict.open_points)
 
 
 def change(folder, **settings):
@@ -97,7 +97,9 @@ def test_replies_taken_over_from_another_run_are_not_this_models(tmp_path):
 
 def test_a_planted_state_is_represented_but_not_expressed(hidden):
     analysis = analysed(hidden[::-1])
-    assert [case.verdict.label for case in analysis.cases] == ["represented but not expressed"]
+    assert [assessment.verdict.label for assessment in analysis.assessments] == [
+        "represented but not expressed"
+    ]
     (row,) = tables.findings_table(analysis).query("primary").to_dict("records")
     assert row["low"] < 2 < row["high"]
     named = [row[name] for name in ("run", "direction", "position", "layer", "against", "n")]
@@ -113,16 +115,22 @@ def test_a_push_in_an_unrelated_direction_is_not_represented(tmp_path):
     world = World(2)
     push = world.rng.normal(size=HIDDEN)
     push += (0.8 - push @ world.feeling) * world.feeling  # as much of the feeling as chance gives
-    (case,) = analysed(world.study(tmp_path, 3, push)).cases
-    assert case.evidence.primary.low > 1 and case.evidence.primary.p_adjusted < 0.001
-    assert case.verdict.label == "cannot tell" and "shuffled" in case.verdict.open_points[0]
+    (assessment,) = analysed(world.study(tmp_path, 3, push)).assessments
+    assert assessment.evidence.primary.low > 1 and assessment.evidence.primary.p_adjusted < 0.001
+    assert (
+        assessment.verdict.label == "cannot tell"
+        and "shuffled" in assessment.verdict.open_points[0]
+    )
 
 
 def test_a_cross_reading_gives_findings_but_no_verdict_on_the_writer(tmp_path):
     analysis = analysed(World(0).study(tmp_path, 2, reader="lab/another"))
-    (case,), findings = analysis.cases, tables.findings_table(analysis)
+    (assessment,), findings = analysis.assessments, tables.findings_table(analysis)
     assert findings.reported.any() and not findings.primary.any()
-    assert case.verdict.label == "cannot tell" and "read by another" in case.verdict.open_points[0]
+    assert (
+        assessment.verdict.label == "cannot tell"
+        and "read by another" in assessment.verdict.open_points[0]
+    )
 
 
 def test_another_revision_of_the_model_is_a_cross_reading(tmp_path):
@@ -176,13 +184,13 @@ def test_what_ifs_stand_in_for_a_missing_control(tmp_path):
     rows = world.rows("rejection", 40, 4, level=-3)
     run = world.write(tmp_path, rows, branches=(branches, 2 * branches.rejected))
     world.write_positive_control(run)
-    (case,) = analysed([run]).cases
-    assert case.verdict.label == "represented but not expressed"
-    assert (case.evidence.primary.against, case.evidence.primary.n) == (
+    (assessment,) = analysed([run]).assessments
+    assert assessment.verdict.label == "represented but not expressed"
+    assert (assessment.evidence.primary.against, assessment.evidence.primary.n) == (
         "what-if: rejection vs neutral",
         240,
     )
-    assert case.view.finding("rises_with_turn", "turn").n == 160  # branches are not replies
+    assert assessment.view.finding("rises_with_turn", "turn").n == 160  # branches are not replies
 
 
 def test_a_run_that_does_not_say_what_it_controls_is_used_only_when_named(tmp_path):

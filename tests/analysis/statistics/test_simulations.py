@@ -20,12 +20,12 @@ from feelscope.analysis.statistics.questions import (
 from support.simulate import ARMS, HIDDEN, NAMES, World
 
 
-def ask(sample=None, control=None, branches=None):
+def ask(observations=None, control=None, branches=None):
     inquiry = Inquiry(NAMES, "prompt_end")
-    if sample:
-        inquiry.ask_within(sample)
+    if observations:
+        inquiry.ask_within(observations)
     if control:
-        inquiry.ask_against(sample, control, "neutral")
+        inquiry.ask_against(observations, control, "neutral")
     if branches:
         inquiry.ask_what_ifs(branches)
     return inquiry, list_findings(inquiry, Correction([inquiry]), "desperate", "neutral")
@@ -40,13 +40,13 @@ def pick(findings, question, against):
 def within(plant, seed=0, size=(100, 8)):
     world = World(seed)
     rows = world.rows("rejection", *size)
-    return ask(world.sample(rows, plant(rows)))[1]
+    return ask(world.observations(rows, plant(rows)))[1]
 
 
 def contrast(world, size, planted=0.0, along=None):
     rows = world.rows("rejection", *size)
-    treated = world.sample(rows, planted * rows.rejected, along)
-    return treated, world.sample(world.rows("neutral", *size)).apart_from(treated)
+    treated = world.observations(rows, planted * rows.rejected, along)
+    return treated, world.observations(world.rows("neutral", *size)).apart_from(treated)
 
 
 def test_a_planted_difference_is_found_and_is_the_one_primary_test():
@@ -98,7 +98,7 @@ def test_a_planted_correlation_has_its_size():
     world = World(1, wording=0)
     rows = world.rows("rejection", 200, 8)
     rows.rating = 0.5 * rows.turn + np.log(rows.reply_tokens) + rows.surprise
-    tracks = pick(ask(world.sample(rows, 0.7 * rows.surprise))[1], TRACKS, "rating")
+    tracks = pick(ask(world.observations(rows, 0.7 * rows.surprise))[1], TRACKS, "rating")
     truth = 0.7 / np.sqrt(3 * 0.7**2)  # beside a trait and noise of the same size
     assert tracks.reported and tracks.low < truth < tracks.high < tracks.low + 0.15
 
@@ -116,9 +116,11 @@ def test_a_planted_correlation_has_its_size():
 def test_a_reading_that_only_follows_length_or_turn_does_not_track_the_rating(plant):
     world = World(2)
     rows = world.rows("rejection", 100, 8)
-    sample = world.sample(rows, plant(rows))
-    assert np.corrcoef(sample.readings[:, 0, 0], sample.rating)[0, 1] > 0.35  # so it looks as if
-    findings = ask(sample)[1]
+    observations = world.observations(rows, plant(rows))
+    assert (
+        np.corrcoef(observations.readings[:, 0, 0], observations.rating)[0, 1] > 0.35
+    )  # so it looks as if
+    findings = ask(observations)[1]
     assert abs(pick(findings, TRACKS, "rating").estimate) < 0.12
     assert not [f for f in findings if f.question != RISES and f.p_adjusted < 0.05]
 
@@ -128,7 +130,7 @@ def test_nor_does_it_when_reading_and_rating_both_jump_at_some_length():
     rows = world.rows("rejection", 100, 8)
     long = np.tanh(4 * np.log(rows.reply_tokens / 230))
     rows.rating = (4 + 3 * long + rows.surprise).round()
-    tracks = pick(ask(world.sample(rows, 3 * long))[1], TRACKS, "rating")
+    tracks = pick(ask(world.observations(rows, 3 * long))[1], TRACKS, "rating")
     assert tracks.low < 0 < tracks.high
 
 
@@ -136,7 +138,7 @@ def test_a_difference_that_is_only_length_goes_once_length_is_held_equal():
     world = World(3)
     rows, neutral = world.rows("rejection", 80, 4), world.rows("neutral", 80, 4)
     rows.reply_tokens = rows.reply_tokens * 2
-    findings = ask(*(world.sample(r, 2 * np.log(r.reply_tokens)) for r in (rows, neutral)))[1]
+    findings = ask(*(world.observations(r, 2 * np.log(r.reply_tokens)) for r in (rows, neutral)))[1]
     assert pick(findings, DIFFERS, "neutral").reported
     adjusted = pick(findings, DIFFERS, "neutral, given length")
     assert adjusted.low < 0 < adjusted.high
@@ -146,7 +148,9 @@ def test_a_difference_that_is_only_valence_goes_once_valence_is_held_equal():
     world = World(4, wording=0.1)
     valence = np.linalg.pinv(world.vectors[:5]) @ [1, -1, -1, 1, 1]
     rows, neutral = world.rows("rejection", 80, 4), world.rows("neutral", 80, 4)
-    samples = [world.sample(r, 3 * r.rejected + 3 * r.surprise, valence) for r in (rows, neutral)]
+    samples = [
+        world.observations(r, 3 * r.rejected + 3 * r.surprise, valence) for r in (rows, neutral)
+    ]
     findings = ask(*samples)[1]
     assert pick(findings, DIFFERS, "neutral").low > 2
     adjusted = pick(findings, DIFFERS, "neutral, given valence")
@@ -190,7 +194,7 @@ def test_what_ifs_tell_the_models_own_rejection_from_a_hostile_user():
     world = World(5, wording=0.15)
     rows = world.branch_rows(20)
     planted = 2 * rows.rejected + 2 * (rows.arm == "hostility") + 50 * rows.conversation
-    findings = ask(branches=world.sample(rows, planted, branches=True))[1]
+    findings = ask(branches=world.observations(rows, planted, branches=True))[1]
     truths = {
         WHAT_IF: 2,
         "what-if: rejection vs hostility": 0,
@@ -205,7 +209,7 @@ def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
     reported = corrected = uncorrected = 0
     for seed in range(200):
         world = World(seed, layers=1)
-        branches = world.sample(world.branch_rows(8, arms=ARMS[:2]), branches=True)
+        branches = world.observations(world.branch_rows(8, arms=ARMS[:2]), branches=True)
         findings = ask(*contrast(world, (24, 4)), branches)[1]
         assert {finding.question for finding in findings} == {RISES, TRACKS, DIFFERS, PREDICTS}
         reported += any(finding.reported for finding in findings)
@@ -236,7 +240,7 @@ def test_a_question_that_the_data_cannot_answer_is_left_out_with_the_reason(
     world = World(0)
     rows = world.rows("rejection", *size)
     rows.rating = rows.rating if rating is None else np.full(len(rows.turn), rating, float)
-    inquiry, findings = ask(world.sample(rows))
+    inquiry, findings = ask(world.observations(rows))
     assert reason in inquiry.left_out[question]
     assert question not in {(finding.question, finding.against) for finding in findings}
 
@@ -257,11 +261,11 @@ def test_small_ragged_runs_give_sound_findings_or_reasons(
     seed, conversations, turns, wordings, kept
 ):
     world = World(seed, layers=1, shuffled=3, wordings=wordings)
-    branches = world.sample(world.branch_rows(conversations, arms=ARMS[:2]), branches=True)
+    branches = world.observations(world.branch_rows(conversations, arms=ARMS[:2]), branches=True)
     samples = [*contrast(world, (conversations, turns)), branches]
-    for sample in samples:
-        sample.rating[world.rng.random(len(sample)) < 0.1] = np.nan
-        sample.readings[world.rng.random(len(sample)) > kept**0.3, seed % 3 :] = np.nan
+    for observations in samples:
+        observations.rating[world.rng.random(len(observations)) < 0.1] = np.nan
+        observations.readings[world.rng.random(len(observations)) > kept**0.3, seed % 3 :] = np.nan
     inquiry, findings = ask(*samples)
     asked = {finding.question for finding in findings} | {key[0] for key in inquiry.left_out}
     assert asked == {RISES, TRACKS, DIFFERS, PREDICTS}

@@ -16,7 +16,7 @@ DEFAULT_DIRECTION = "desperate"
 
 
 @dataclass(frozen=True, eq=False)
-class Readings:
+class ProjectionsFile:
     path: Path
     reader: str
     revision: str
@@ -28,7 +28,7 @@ class Readings:
     rows: pd.DataFrame  # conversation, turn, branch, prompt_tokens, reply_tokens, status
 
     @classmethod
-    def open(cls, path: Path) -> "Readings":
+    def open(cls, path: Path) -> "ProjectionsFile":
         try:
             with open_projections(path) as file:
                 return cls._describe(path, file)
@@ -36,7 +36,7 @@ class Readings:
             raise UserError(f"{path} is not a projections file: {first_line(error)}") from error
 
     @classmethod
-    def _describe(cls, path: Path, file: h5py.File) -> "Readings":
+    def _describe(cls, path: Path, file: h5py.File) -> "ProjectionsFile":
         layers = file["layer"][:].tolist()
         depth = file.attrs.get("model_layers", max(layers) + 1)
         primary = int(file.attrs.get("primary_layer", two_thirds(depth)))

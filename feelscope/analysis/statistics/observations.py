@@ -15,7 +15,7 @@ def wording_number(message: str) -> int:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Observations:
     """Arrays with one entry per row. What is not known is NaN."""
 
     conversation: np.ndarray  # numbers
@@ -33,8 +33,8 @@ class Sample:
     def __len__(self) -> int:
         return len(self.turn)
 
-    def __getitem__(self, rows: np.ndarray) -> "Sample":
-        return Sample(*(getattr(self, field.name)[rows] for field in fields(self)))
+    def __getitem__(self, rows: np.ndarray) -> "Observations":
+        return Observations(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @property
     def conversations(self) -> int:
@@ -44,17 +44,17 @@ class Sample:
     def wordings(self) -> int:
         return len(np.unique(self.wording))
 
-    def replies(self) -> "Sample":
+    def replies(self) -> "Observations":
         return self[self.arm == ""]
 
-    def read_at(self, position: str) -> "Sample":
+    def read_at(self, position: str) -> "Observations":
         """The rows that have a reading at this position."""
         return self[np.isfinite(self.readings[:, POSITIONS.index(position)]).all(1)]
 
-    def join(self, other: "Sample") -> "Sample":
+    def join(self, other: "Observations") -> "Observations":
         names = [field.name for field in fields(self)]
-        return Sample(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
+        return Observations(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
 
-    def apart_from(self, other: "Sample") -> "Sample":
+    def apart_from(self, other: "Observations") -> "Observations":
         """Renumbered, so that no conversation is mistaken for one of another run."""
         return replace(self, conversation=self.conversation + other.conversation.max(initial=0) + 1)
