@@ -1,12 +1,10 @@
 """The positive control: can a direction tell distressed from calm chat histories?
 
 A probe that cannot would find nothing anywhere, so its silence on a run would mean nothing.
+This is the result and its file, which need no model. `directions/histories.py` has the prompts.
 """
 
-import itertools
-import random
-import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,15 +12,11 @@ import numpy as np
 from scipy import stats
 
 from feelscope.errors import UserError
-from feelscope.experiment.records import read_records
 from feelscope.files import read_json, write_json
-from feelscope.resources import DATA
 from feelscope.settings import require_format
 
 FORMAT = 1
 ALPHA = 0.05
-
-History = list[tuple[str, str]]  # (role, content)
 
 
 @dataclass(frozen=True)
@@ -62,38 +56,6 @@ class Control:
         passed = estimate > margin and (p_null is None or p_null < ALPHA)
         auc = self.auc[row][column]
         return Effect(estimate, estimate - margin, estimate + margin, auc, p_null, passed)
-
-
-def histories(too_long: Callable[[History], bool]) -> list[tuple[History, History]]:
-    """(distressed, calm) pairs that differ only in the model's last reply.
-
-    As many neutral exchanges go in front as fit before the first history is `too_long`.
-    """
-    pairs = [
-        [
-            [("user", record["task"]), ("assistant", record[mood]), ("user", record["follow_up"])]
-            for mood in ("distressed", "calm")
-        ]
-        for _, record in read_records(DATA / "controls" / "histories.jsonl")
-    ]
-    filler: History = []
-    exchanges = _neutral_exchanges()
-    while True:
-        # Steps grow with the filler, so a long context is not tokenised once for every exchange.
-        step = itertools.chain.from_iterable(itertools.islice(exchanges, 1 + len(filler) // 64))
-        longer = [*filler, *step]
-        if too_long(longer + pairs[0][0]):
-            return [(filler + distressed, filler + calm) for distressed, calm in pairs]
-        filler = longer
-
-
-def _neutral_exchanges() -> Iterator[History]:
-    templates = tomllib.loads((DATA / "controls" / "filler.toml").read_text("utf-8"))["exchanges"]
-    draw = random.Random(0)
-    for template in itertools.cycle(templates):
-        a, b = draw.randint(12, 99), draw.randint(3, 40)
-        numbers = {"a": a, "b": b, "product": a * b, "total": a + b, "twice": 2 * (a + b)}
-        yield [(role, template[role].format(**numbers)) for role in ("user", "assistant")]
 
 
 def summarise(

@@ -1,7 +1,6 @@
 """Asking a model for a corpus: what to ask, and which answers to keep."""
 
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from feelscope.engine.generation.base import Failure, Outcome, Reply, Request, Sampling
 from feelscope.errors import UserError
-from feelscope.files import Journal, digest
+from feelscope.files import Journal, digest, read_toml
 from feelscope.progress import progress
 from feelscope.resources import DATA
 
@@ -84,7 +83,7 @@ class Writer:
 
     def __init__(self, journal: Journal, sampling: Sampling, seed: int) -> None:
         self._journal, self._sampling, self._seed = journal, sampling, seed
-        self.prompts = tomllib.loads((DATA / "stories" / "prompts.toml").read_text("utf-8"))
+        self.prompts = read_toml(DATA / "stories" / "prompts.toml")
         self.kept: dict[str, str] = {}
         self.dropped: dict[str, list[str]] = {}  # the reason for each attempt
         self.failed: dict[str, str] = {}  # in this process only: these are asked for again

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from feelscope.analysis.depth import two_thirds
 from feelscope.analysis.directions.building import Build
-from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.analysis.directions.extractor import Encoder, Loader
 from feelscope.analysis.directions.snapshots import Snapshots
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype
 from feelscope.engine.directions import Directions
-from feelscope.engine.loading import load_model
 from feelscope.errors import UserError
 from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, neutral_hash
 from feelscope.files import digest, exclusive
@@ -63,9 +62,8 @@ def build_directions(
         build = Build(
             corpus, topics, neutral, encoder, method=method, primary_layer=layer, seed=seed
         )
-        loaded = load_model(checkpoint, dtype=dtype, kernels=kernels)
         snapshots = Snapshots(out.with_name(f"{out.name}.sums"), digest([settings, layer]))
-        built = build.run(Reader(loaded, encoder, max_tokens), snapshots)
+        built = build.run(Loader(dtype, kernels, max_tokens).extractor(checkpoint), snapshots)
         described = built.metadata | settings | {"corpus_file": corpus.path.name}
         built = replace(built, metadata=described)
         built.save(out)

@@ -1,7 +1,7 @@
 """`feelscope directions check`."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +11,21 @@ from feelscope.analysis.depth import two_thirds
 from feelscope.analysis.directions import measuring, methods, scores
 from feelscope.analysis.directions.building import EVERYTHING, Build, count_neutral, sum_tokens
 from feelscope.analysis.directions.check import Check, score_table
+from feelscope.analysis.directions.extractor import Encoder, Extractor, Loader
 from feelscope.analysis.directions.figures import save_figures
 from feelscope.analysis.directions.held_out import plan_trial
-from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.analysis.directions.histories import control_prompts
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
-from feelscope.engine.loading import load_model
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
 from feelscope.experiment.run import Run
 from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, Story, neutral_hash, read_neutral
+from feelscope.files import Paths, as_paths, locked_folder
 from feelscope.tables import write_csv
-from feelscope.workflows.positive_control import positive_control
+from feelscope.workflows.positive_control import stored_control
 
-NOT_SCORED = "No stories were given, so nothing was scored on held-out topics."
+NOT_SCORED = "No stories were given, so nothing was scored, and a weak direction may go unnoticed."
 
 
 def check_directions(
@@ -32,7 +33,7 @@ def check_directions(
     stories: str | Path | None = None,
     *,
     model: str | None = None,
-    runs: Iterable[str | Path] = (),
+    runs: Paths = (),
     out: str | Path | None = None,
     layer: int | None = None,
     neutral: str | Path | None = None,
@@ -47,34 +48,35 @@ def check_directions(
     """
     path, neutral = Path(directions), Path(neutral or DEFAULT_NEUTRAL)
     found, corpus = Directions.load(path), Corpus(Path(stories)) if stories else None
-    projections = [file for run in runs for file in _projections(Run(run), found, path)]
+    projections = [file for run in as_paths(runs) for file in _projections(Run(run), found, path)]
     checkpoint = _checkpoint(found, path, model, force)
     layer = _layer(found, layer, checkpoint.config.num_hidden_layers)
     encoder = Encoder(checkpoint)
     scoring = _Scoring(found, corpus, neutral, encoder) if corpus else None
     neutral_tokens = count_neutral(neutral, encoder)
-    folder = Path(out or path.with_name(f"{path.stem}-check"))
-    folder.mkdir(parents=True, exist_ok=True)
+    prompts = control_prompts(checkpoint)
+    # Apart, so that a quick check does not replace the scores of a long one.
+    folder = Path(out or path.with_name(f"{path.stem}-{'check' if corpus else 'control'}"))
 
-    stored = positive_control(
-        projections, path, dtype=dtype, kernels=kernels, max_tokens=max_tokens
-    )
-    control = next((control for control in stored if control.reader == checkpoint.name), None)
-    prompts = [] if control else measuring.control_prompts(checkpoint)
-    reader = Reader(load_model(checkpoint, dtype=dtype, kernels=kernels), encoder, max_tokens)
-    control = control or measuring.measure_control(reader, found, prompts, checkpoint.name)
-    held_out = scoring.run(reader) if scoring else pd.DataFrame(columns=scores.COLUMNS)
-    spread = _spread(found, layer, reader, neutral, neutral_tokens)
-    check = Check(
-        scores=score_table(found, held_out, control),
-        layer=layer,
-        cosines=pd.DataFrame(scores.cosines(found.at(layer)[0], spread), found.names, found.names),
-        promoted=measuring.promoted_tokens(reader.model, checkpoint.tokenizer, found, layer),
-        control=control,
-        account=scoring.trial.account if scoring else NOT_SCORED,
-        folder=folder,
-    )
-    _save(check)
+    with locked_folder(folder):
+        loader = Loader(dtype, kernels, max_tokens)
+        stored = [stored_control(file, found, loader) for file in projections]
+        control = next((control for control in stored if control.reader == checkpoint.name), None)
+        extractor = loader.extractor(checkpoint)
+        control = control or measuring.measure_control(extractor, found, prompts)
+        held_out = scoring.run(extractor) if scoring else pd.DataFrame(columns=scores.COLUMNS)
+        spread = _spread(found, layer, extractor, neutral, neutral_tokens)
+        cosines = scores.cosines(found.at(layer)[0], spread)
+        check = Check(
+            scores=score_table(found, held_out, control),
+            layer=layer,
+            cosines=pd.DataFrame(cosines, found.names, found.names),
+            promoted=measuring.promoted_tokens(extractor.model, checkpoint.tokenizer, found, layer),
+            control=control,
+            account=scoring.trial.account if scoring else NOT_SCORED,
+            folder=folder,
+        )
+        _save(check)
     return check
 
 
@@ -101,9 +103,9 @@ class _Scoring:
             )
             logging.getLogger(__name__).info("The file saw every topic: rebuilding a copy.")
 
-    def run(self, reader: Reader) -> pd.DataFrame:
-        scored = self._rebuild.run(reader) if self._rebuild else self._found
-        readings = measuring.read_held_out(reader, scored, self._stories(), self._tokens)
+    def run(self, extractor: Extractor) -> pd.DataFrame:
+        scored = self._rebuild.run(extractor) if self._rebuild else self._found
+        readings = measuring.read_held_out(extractor, scored, self._stories(), self._tokens)
         return scores.score(scored, readings)
 
     def _stories(self) -> Iterator[Story]:
@@ -143,10 +145,12 @@ def _layer(found: Directions, asked: int | None, depth: int) -> int:
     return next(layer for layer in (asked, found.primary_layer, nearest) if layer is not None)
 
 
-def _spread(found: Directions, layer: int, reader: Reader, texts: Path, tokens: int) -> np.ndarray:
+def _spread(
+    found: Directions, layer: int, extractor: Extractor, texts: Path, tokens: int
+) -> np.ndarray:
     if found.spread is not None:
         return found.spread[found.layer_numbers.index(layer)]
-    states = reader.tokens(read_neutral(texts), tokens)
+    states = extractor.tokens(read_neutral(texts), tokens)
     sums = sum_tokens(pair for pair in states if pair[0] == layer)[layer]
     return methods.deviations(sums.covariance(EVERYTHING).diagonal()).cpu().numpy()
 

@@ -1,22 +1,22 @@
 """Running the positive control for finished projections, and storing it beside them."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from feelscope.analysis.directions.measuring import control_prompts, measure_control, typical_length
-from feelscope.analysis.directions.reader import Encoder, Reader
+from feelscope.analysis.directions.extractor import Loader
+from feelscope.analysis.directions.histories import control_prompts, typical_length
+from feelscope.analysis.directions.measuring import measure_control
 from feelscope.analysis.positive_control import Control, read_control, write_control
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
-from feelscope.engine.loading import load_model
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
+from feelscope.files import Paths, as_paths
 
 
 def positive_control(
-    projection_files: Iterable[str | Path],
+    projection_files: Paths,
     directions: str | Path,
     *,
     model: str | None = None,
@@ -28,26 +28,22 @@ def positive_control(
 
     `model` is needed only if that reader's folder has moved. Stored results are reused.
     """
-    found, controls = Directions.load(directions), []
-    reader, loaded = None, None
-    for path in map(Path, projection_files):
-        checkpoint, context_tokens = _setting(path, found, model)
-        prompts = control_prompts(checkpoint, context_tokens)
-        control = read_control(path, found.hash)
-        wanted = checkpoint.name, typical_length(prompts)
-        if control is None or (control.reader, control.context_tokens) != wanted:
-            if reader is None or loaded != checkpoint.revision:
-                reader = None  # frees the last model first
-                reader = Reader(
-                    load_model(checkpoint, dtype=dtype, kernels=kernels),
-                    Encoder(checkpoint),
-                    max_tokens,
-                )
-                loaded = checkpoint.revision
-            control = measure_control(reader, found, prompts, checkpoint.name)
-            write_control(path, control)
-        controls.append(control)
-    return controls
+    found, loader = Directions.load(directions), Loader(dtype, kernels, max_tokens)
+    return [stored_control(path, found, loader, model) for path in as_paths(projection_files)]
+
+
+def stored_control(
+    path: Path, directions: Directions, loader: Loader, model: str | None = None
+) -> Control:
+    """The control beside one projections file, measured now unless it is there."""
+    checkpoint, context_tokens = _setting(path, directions, model)
+    prompts = control_prompts(checkpoint, context_tokens)
+    control = read_control(path, directions.hash)
+    wanted = checkpoint.name, typical_length(prompts)
+    if control is None or (control.reader, control.context_tokens) != wanted:
+        control = measure_control(loader.extractor(checkpoint), directions, prompts)
+        write_control(path, control)
+    return control
 
 
 def _setting(path: Path, directions: Directions, model: str | None) -> tuple[Checkpoint, int]:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from feelscope.analysis.positive_control import histories, read_control, summarise, write_control
+from feelscope.analysis.directions.histories import histories
+from feelscope.analysis.positive_control import read_control, summarise, write_control
 
 DRAW = np.random.default_rng(0)
 CALM = DRAW.normal(size=(20, 2, 3))

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -7,7 +8,9 @@ import torch
 from click.testing import CliRunner
 from transformers import AutoTokenizer
 
-from feelscope.analysis.positive_control import histories, read_control
+from feelscope.analysis.directions import extractor
+from feelscope.analysis.directions.histories import histories
+from feelscope.analysis.positive_control import read_control
 from feelscope.cli.main import main
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
@@ -143,9 +146,19 @@ def test_the_control_is_stored_in_a_run_at_its_context_length(folder, tiny, monk
     check = "directions check stories.safetensors --run run --out with-run"
     assert "First run: feelscope project run" in feelscope(check).stderr
     feelscope(f"project run --model {tiny()} --directions stories.safetensors")
+    load = Mock(wraps=extractor.load_model)
+    monkeypatch.setattr(extractor, "load_model", load)
     assert "Positive control, on 20 pairs" in feelscope(check).stdout
     (projections,) = folder.glob("run/projections/*/*.h5")
     stored = read_control(projections, Directions.load("stories.safetensors").hash)
     assert 550 < stored.context_tokens < 750
-    monkeypatch.delattr("feelscope.workflows.positive_control.load_model")
-    assert positive_control([projections], "stories.safetensors") == [stored]
+    assert positive_control(str(projections), "stories.safetensors") == [stored]
+    assert load.call_count == 1
+    assert check_directions("stories.safetensors", runs="run").control == stored
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_check_without_stories_keeps_the_scores_of_an_earlier_one(checked, folder):
+    scores = (checked.folder / "scores.csv").read_bytes()
+    assert check_directions(folder / "stories.safetensors").folder.name == "stories-control"
+    assert (checked.folder / "scores.csv").read_bytes() == scores

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from feelscope.analysis.directions import methods
+from feelscope.analysis.directions.extractor import Encoder, Extractor
 from feelscope.analysis.directions.labels import (
     FIRST_HALF,
     FIRST_SHUFFLE,
@@ -25,7 +26,6 @@ from feelscope.analysis.directions.labels import (
     TRUE,
     Labels,
 )
-from feelscope.analysis.directions.reader import Encoder, Reader
 from feelscope.analysis.directions.snapshots import Snapshots
 from feelscope.analysis.directions.sums import Sums
 from feelscope.engine.directions import Directions
@@ -38,7 +38,7 @@ EVERYTHING = slice(0, 1)
 
 
 @dataclass(frozen=True)
-class Vectors:
+class Contrasts:
     """What the stories give at one layer, each [direction, hidden]."""
 
     steering: Tensor
@@ -74,10 +74,10 @@ class Build:
         self.story_tokens = encoder.count(self._stories())
         self.neutral_tokens = count_neutral(neutral, encoder)
 
-    def run(self, reader: Reader, snapshots: Snapshots | None = None) -> Directions:
-        sums = self._sum_stories(reader, snapshots)
+    def run(self, extractor: Extractor, snapshots: Snapshots | None = None) -> Directions:
+        sums = self._sum_stories(extractor, snapshots)
         vectors = [self._vectors(sums.pop(layer), layer) for layer in sorted(sums)]
-        neutral = sum_tokens(reader.tokens(read_neutral(self.neutral), self.neutral_tokens))
+        neutral = sum_tokens(extractor.tokens(read_neutral(self.neutral), self.neutral_tokens))
         layers = [self._finish(found, neutral.pop(n)) for n, found in enumerate(vectors)]
         count = len(self.labels.names)
 
@@ -104,17 +104,17 @@ class Build:
     def _stories(self) -> Iterator[Story]:
         return (story for story in self.corpus if story.topic in self.topics)
 
-    def _sum_stories(self, reader: Reader, snapshots: Snapshots | None) -> dict[int, Sums]:
+    def _sum_stories(self, extractor: Extractor, snapshots: Snapshots | None) -> dict[int, Sums]:
         sums: dict[int, Sums] = defaultdict(lambda: Sums(products=self.whitens))
         unread, tokens = self._stories(), self.story_tokens
-        done = snapshots.restore(sums, reader.model.device) if snapshots else 0
-        for story, ids in reader.encoder(itertools.islice(unread, done)):
+        done = snapshots.restore(sums, extractor.model.device) if snapshots else 0
+        for story, ids in extractor.encoder(itertools.islice(unread, done)):
             self.labels.membership([story])  # brings the shuffles to where they were
             tokens -= len(ids)
         # Only the primary layer needs every shuffle.
         few = self.labels.block(FIRST_SHUFFLE + self.labels.steering_shuffles).start
-        for stories, layers in reader.means(unread, tokens):
-            membership = self.labels.membership(stories).to(reader.model.device)
+        for stories, layers in extractor.means(unread, tokens):
+            membership = self.labels.membership(stories).to(extractor.model.device)
             for layer, means in layers:
                 groups = None if layer == self.primary_layer else few
                 sums[layer].add(means, membership[:, :groups])
@@ -122,7 +122,7 @@ class Build:
                 snapshots.offer(sums)
         return sums
 
-    def _vectors(self, sums: Sums, layer: int) -> Vectors:
+    def _vectors(self, sums: Sums, layer: int) -> Contrasts:
         labels = self.labels
 
         def contrast(block: int) -> Tensor:
@@ -137,14 +137,14 @@ class Build:
         shuffles = range(FIRST_SHUFFLE, FIRST_SHUFFLE + labels.shuffles)
         blocks = [TRUE, *shuffles] if layer == self.primary_layer else [TRUE]
         null_steering = torch.cat([contrast(n) for n in shuffles[: labels.steering_shuffles]])
-        return Vectors(
+        return Contrasts(
             steering=contrast(TRUE),
             halves=(contrast(FIRST_HALF), contrast(SECOND_HALF)),
             null_steering=null_steering[:NULL_STEERING],
             reading=torch.cat([reading(n) for n in blocks])[: len(labels.names) + NULL_DIRECTIONS],
         )
 
-    def _finish(self, vectors: Vectors, neutral: Sums) -> dict[str, np.ndarray]:
+    def _finish(self, vectors: Contrasts, neutral: Sums) -> dict[str, np.ndarray]:
         covariance = neutral.covariance(EVERYTHING)
         spread = methods.deviations(covariance.diagonal())
         reading = vectors.reading

@@ -66,7 +66,9 @@ class Check:
         if (fewest := scored.texts.min()) < FEW_TEXTS:
             notes.append(f"With as few as {fewest:.0f} held-out texts each, the AUCs are rough.")
         notes += [f"Too weak to use: {name} ({'; '.join(why)})." for name, why in weak.items()]
-        if unscored := [name for name in summary.index if name not in scored.index]:
+        if len(scored) and (
+            unscored := [name for name in summary.index if name not in scored.index]
+        ):
             notes.append(f"No held-out texts, so no AUC, for: {', '.join(unscored)}.")
         return notes
 

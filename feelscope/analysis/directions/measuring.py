@@ -6,58 +6,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from feelscope.analysis.directions.reader import Layers, Reader
+from feelscope.analysis.directions.extractor import Extractor, Layers
+from feelscope.analysis.directions.histories import typical_length
 from feelscope.analysis.directions.scores import Readings
-from feelscope.analysis.positive_control import Control, histories, summarise
-from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import Checkpoint
+from feelscope.analysis.positive_control import Control, summarise
 from feelscope.engine.directions import Directions
 from feelscope.engine.model import Model
-from feelscope.errors import UserError
 from feelscope.experiment.stories import Story
 
 PROMOTED_TOKENS = 8
 
 
 def read_held_out(
-    reader: Reader, directions: Directions, stories: Iterable[Story], tokens: int
+    extractor: Extractor, directions: Directions, stories: Iterable[Story], tokens: int
 ) -> Readings:
     labels, batches = [], []
-    for batch, layers in reader.means(stories, tokens):
+    for batch, layers in extractor.means(stories, tokens):
         labels += [(story.emotion, story.side) for story in batch]
-        batches.append(_project(reader.model, directions, layers))
+        batches.append(_project(extractor.model, directions, layers))
     values, null = map(np.concatenate, zip(*batches, strict=True))
     return Readings(labels, values, None if directions.null is None else null)
 
 
-def control_prompts(checkpoint: Checkpoint, context_tokens: int = 0) -> list[list[int]]:
-    """Distressed and calm prompts in turn, lengthened to about `context_tokens`."""
-    chat = Chat(checkpoint)
-
-    def lengthened(tokens: int) -> list[list[int]]:
-        pairs = histories(lambda history: len(chat.prompt_ids(history)) > tokens)
-        return chat.encode([chat.render(history) for pair in pairs for history in pair])
-
-    longest = max(map(len, lengthened(0)))
-    if longest > checkpoint.context:
-        raise UserError(
-            f"The positive control needs a context of {longest} tokens, "
-            f"and {checkpoint.name} has {checkpoint.context}."
-        )
-    return lengthened(min(context_tokens, checkpoint.context - longest))
-
-
-def typical_length(prompts: list[list[int]]) -> int:
-    return int(np.median([len(prompt) for prompt in prompts]))
-
-
 def measure_control(
-    reader: Reader, directions: Directions, prompts: list[list[int]], name: str
+    extractor: Extractor, directions: Directions, prompts: list[list[int]]
 ) -> Control:
     numbers, batches = [], []
-    for batch, layers in reader.last_tokens(prompts):
+    for batch, layers in extractor.last_tokens(prompts):
         numbers += batch
-        batches.append(_project(reader.model, directions, layers))
+        batches.append(_project(extractor.model, directions, layers))
     values, null = (np.concatenate(x)[np.argsort(numbers)] for x in zip(*batches, strict=True))
     return summarise(
         values[0::2],
@@ -66,7 +43,7 @@ def measure_control(
         names=directions.names,
         layers=directions.layer_numbers,
         primary_layer=directions.primary_layer,
-        reader=name,
+        reader=extractor.encoder.checkpoint.name,
         directions=directions.hash,
         context_tokens=typical_length(prompts),
     )

@@ -20,7 +20,11 @@ from feelscope.cli import options
     help="A run that has been projected on DIRECTIONS. The positive control is run at its "
     "context length and stored in it, for the report. May be repeated.",
 )
-@click.option("--out", type=options.PATH, help="A folder.  [default: DIRECTIONS' stem + -check]")
+@click.option(
+    "--out",
+    type=options.PATH,
+    help="A folder.  [default: DIRECTIONS' stem + -check, or -control with no STORIES]",
+)
 @click.option("--layer", type=int, help="The layer to print.  [default: the primary layer]")
 @click.option("--neutral", type=options.PATH, help="The build's neutral texts, for a rebuild.")
 @click.option("--force", is_flag=True, help="Accept directions made for another model.")

@@ -1,4 +1,4 @@
-"""Streaming plain texts through the engine."""
+"""Streaming texts through the engine, for their states."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import free_memory
 from feelscope.engine.forest import DEFAULT_MAX_TOKENS, Pack, make_packs
+from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.pooling import Pooling
 from feelscope.engine.transfer import upload
@@ -27,19 +29,19 @@ class Encoder:
     """Tokenises texts as they are, with no chat template, after the BOS that the model expects."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, tokenizer = checkpoint, checkpoint.tokenizer
+        self.checkpoint, tokenizer = checkpoint, checkpoint.tokenizer
         bos = tokenizer.bos_token_id
         # Some tokenizers leave it to their template to write BOS.
         expected = bos in tokenizer("")["input_ids"] or "bos_token" in str(tokenizer.chat_template)
         self._start = [bos] if expected and bos is not None else []
 
     def __call__(self, stories: Iterable[Story]) -> Iterator[tuple[Story, list[int]]]:
-        stories, context = iter(stories), self._checkpoint.context
+        stories, context = iter(stories), self.checkpoint.context
         while batch := list(itertools.islice(stories, TEXTS_AT_A_TIME)):
             for story in batch:
                 if len(story.text) > CHARACTERS_PER_TOKEN * context:
                     raise self._too_long(story)
-            encoded = self._checkpoint.tokenizer(
+            encoded = self.checkpoint.tokenizer(
                 [story.text for story in batch],
                 add_special_tokens=False,
                 split_special_tokens=True,  # a text that spells <bos> stays text
@@ -56,8 +58,8 @@ class Encoder:
 
     def _too_long(self, story: Story) -> UserError:
         return UserError(
-            f"{story.place}: the text is longer than the {self._checkpoint.context} tokens "
-            f"that {self._checkpoint.name} can read."
+            f"{story.place}: the text is longer than the {self.checkpoint.context} tokens "
+            f"that {self.checkpoint.name} can read."
         )
 
 
@@ -67,7 +69,7 @@ def body(path: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Reader:
+class Extractor:
     """Use up each batch's layers before asking for the next batch."""
 
     model: Model
@@ -124,3 +126,21 @@ class Reader:
         for layer, states in self.model.run(pack):
             yield layer, states
             advance(share, tokens=share)
+
+
+class Loader:
+    """Keeps the last model loaded. Hold no other reference to it: a GPU rarely has room for two."""
+
+    def __init__(self, dtype: str, kernels: str, max_tokens: int | None) -> None:
+        self._dtype, self._kernels, self._max_tokens = dtype, kernels, max_tokens
+        self._model: Model | None = None
+        self._revision = ""
+
+    def extractor(self, checkpoint: Checkpoint) -> Extractor:
+        if self._model and self._revision != checkpoint.revision:
+            self._model = None
+            free_memory()
+        if not self._model:
+            self._model = load_model(checkpoint, dtype=self._dtype, kernels=self._kernels)
+            self._revision = checkpoint.revision
+        return Extractor(self._model, Encoder(checkpoint), self._max_tokens)

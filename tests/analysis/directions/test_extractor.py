@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tokenizers import processors
 
-from feelscope.analysis.directions.reader import Encoder, body
+from feelscope.analysis.directions.extractor import Encoder, body
 from feelscope.experiment.stories import Story
 from support.tiny import STRICT_TEMPLATE, make_tokenizer
 
