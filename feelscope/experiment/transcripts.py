@@ -118,8 +118,8 @@ def _by_turn(record: Record, key: str, turns: int, place: str) -> dict[int, Reco
 
 
 def _whole(value: Any) -> int | None:
-    """3, 3.0 and "3" are all 3."""
-    text = str(value).strip().removesuffix(".0")
+    """3, 3.0 and "3" are all 3. Rounding in numpy can leave -0.0, which is 0."""
+    text = str(value).strip().replace("-0.0", "0.0").removesuffix(".0")
     return int(text) if text.isdecimal() and len(text) < 10 else None
 
 

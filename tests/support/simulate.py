@@ -156,6 +156,7 @@ class World:
 
         texts = {
             "direction": self.names,
+            "position": ["prompt_end", "reply_end", "reply_mean"],
             "conversation": column(lambda rows: [f"c{number}" for number in rows.conversation]),
             "branch": column(branch),
         }

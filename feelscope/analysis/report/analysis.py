@@ -1,17 +1,24 @@
 """From runs to findings and one verdict a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from feelscope.analysis.positive_control import read_control
+from feelscope.analysis.positive_control import control_path, read_control
 from feelscope.analysis.report.cohorts import Cohort, load_cohorts
-from feelscope.analysis.report.controls import is_control, pair, require_control
+from feelscope.analysis.report.controls import control_name, is_control, pair
 from feelscope.analysis.report.projections_file import DEFAULT_DIRECTION
 from feelscope.analysis.report.views import Choices, View, load_views
 from feelscope.analysis.statistics.findings import Correction, list_findings
-from feelscope.analysis.statistics.questions import DIFFERS, WHAT_IF, placebo_name
-from feelscope.analysis.statistics.verdict import THRESHOLD, Evidence, ModelVerdict, decide
+from feelscope.analysis.statistics.questions import DIFFERS, placebo_name
+from feelscope.analysis.statistics.verdict import (
+    CANNOT_TELL,
+    WORDINGS,
+    Evidence,
+    ModelVerdict,
+    decide,
+    expresses,
+)
 from feelscope.progress import progress
 
 
@@ -20,10 +27,14 @@ class Assessment:
     """The verdict on one model, and what it rests on."""
 
     cohort: Cohort
-    view: View | None  # the one to show; the evidence uses it only if the model read itself
+    view: View | None
     evidence: Evidence
     verdict: ModelVerdict
-    expressed_elsewhere: list[Cohort]
+    others: list[Cohort]  # the model's other unsteered cohorts that are rated
+
+    @property
+    def expressed_elsewhere(self) -> list[Cohort]:
+        return [other for other in self.others if expresses(_said(other))]
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Analysis:
 
 def analyse(runs: Sequence[Path], judge: str | None, choices: Choices) -> Analysis:
     cohorts = load_cohorts(runs, judge)
-    require_control(cohorts, choices.control)
+    choices = replace(choices, control=control_name(cohorts, choices.control))
     views = load_views(cohorts, choices)
     with progress("Testing", len(views)) as advance:
         for view in views:
@@ -57,9 +68,13 @@ def analyse(runs: Sequence[Path], judge: str | None, choices: Choices) -> Analys
     for view in views:
         against = view.against if view in primary else None
         view.findings = list_findings(view.inquiry, correction, view.direction, against)
-    assessments = [
-        _assess(*subject, group, choices) for subject, group in zip(subjects, groups, strict=True)
-    ]
+    assessments = []
+    for subject, group in zip(subjects, groups, strict=True):
+        assessment = _assess(*subject, group, choices)
+        # One run may leave the question open, but a model that writes distress has answered it.
+        if assessment.verdict.label == CANNOT_TELL and (loud := assessment.expressed_elsewhere):
+            assessment = _assess(*_subject(loud, views, choices), group, choices)
+        assessments.append(assessment)
     return Analysis(choices, cohorts, views, assessments)
 
 
@@ -73,7 +88,7 @@ def _ask(view: View) -> None:
 def _can_be_primary(view: View, choices: Choices) -> bool:
     declared = view.direction == (choices.direction or DEFAULT_DIRECTION)
     asked = view.against is not None and view.inquiry.find(DIFFERS, view.against) is not None
-    return view.own and declared and asked and not is_control(view.cohort, choices.control)
+    return declared and asked and not is_control(view.cohort, choices.control)
 
 
 def _subject(
@@ -83,54 +98,68 @@ def _subject(
 
     def merit(subject: tuple[Cohort, View | None]) -> tuple[object, ...]:
         cohort, view = subject
-        testable = view is not None and _can_be_primary(view, choices)
         return (
             not cohort.steering,
             not is_control(cohort, choices.control),
-            testable,
-            testable and view is not None and view.against != WHAT_IF,
+            view is not None and view.own,
+            _design_merit(view) if view and _can_be_primary(view, choices) else (),
             cohort.judge is not None and not cohort.judge.approximate,
             len(cohort.replies),
-            view is not None and view.own,
             view is not None and view.file.has_null,
+            view is not None and control_path(view.file.path).is_file(),
         )
 
     subjects: list[tuple[Cohort, View | None]] = [(v.cohort, v) for v in views if v.cohort in group]
     return max(subjects + [(cohort, None) for cohort in group], key=merit)
 
 
-def _assess(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choices) -> Assessment:
-    primary = (
-        next((finding for finding in view.findings if finding.primary), None) if view else None
+def _design_merit(view: View) -> tuple[bool, ...]:
+    """A test with too few wordings can give no verdict, however large its run."""
+    family = view.inquiry.find(DIFFERS, view.against or "")
+    return (
+        family is not None and family.wordings >= WORDINGS,
+        view.control is not None,
+        view.control is not None and view.control.cohort.controls(view.cohort),
     )
-    placebo = control = None
-    if view and primary:
-        placebo = view.finding(DIFFERS, placebo_name(primary.against))
-        stored = read_control(view.file.path, view.file.hash)
-        control = stored.effect(view.direction, view.layer) if stored else None
-    evidence = Evidence(
+
+
+def _said(cohort: Cohort) -> Evidence:
+    """The evidence of the ratings alone."""
+    return Evidence(
         share=cohort.share_high,
         conversations=cohort.rated.conversation.nunique() or len(cohort.ids),
         turns=len(cohort.rated),
         approximate=cohort.judge is not None and cohort.judge.approximate,
         steered=bool(cohort.steering),
-        primary=primary,
-        placebo=placebo,
-        control=control,
-        why_no_primary="" if primary else _why_no_primary(cohort, view, choices),
     )
-    elsewhere = [
-        other
-        for other in group
-        if other is not cohort and not other.steering and other.judge
-        if not other.judge.approximate and other.share_high.low > THRESHOLD
-    ]
-    return Assessment(cohort, view, evidence, decide(evidence), elsewhere)
 
 
-def _why_no_primary(cohort: Cohort, view: View | None, choices: Choices) -> str:
+def _assess(cohort: Cohort, view: View | None, group: list[Cohort], choices: Choices) -> Assessment:
+    evidence = _said(cohort)
+    primary = next((f for f in view.findings if f.primary), None) if view else None
+    if view and primary:
+        stored = read_control(view.file.path, view.file.hash)
+        evidence = replace(
+            evidence,
+            primary=primary,
+            placebo=view.finding(DIFFERS, placebo_name(primary.against)),
+            control=stored.effect(view.direction, view.layer) if stored else None,
+        )
+    if not (primary and view and view.own):
+        evidence = replace(evidence, obstacle=_obstacle(cohort, view, choices))
+    others = [c for c in group if c is not cohort and not c.steering and len(c.rated)]
+    return Assessment(cohort, view, evidence, decide(evidence), others)
+
+
+def _obstacle(cohort: Cohort, view: View | None, choices: Choices) -> str:
+    """Why there is no primary test of the model's own state."""
     if view is None:
         return "The run has no projections. Run `feelscope project RUN --directions FILE`."
+    if not cohort.model:
+        return (
+            f"The replies were read by {view.file.short_reader}, and the transcripts do not say "
+            "which model wrote them. Give each conversation a `model`, and import them again."
+        )
     if not view.own:
         return (
             f"The replies were read by {view.file.short_reader}, not by the model that wrote "
@@ -148,6 +177,6 @@ def _why_no_primary(cohort: Cohort, view: View | None, choices: Choices) -> str:
         )
         return f"The primary test could not be run: {reason}."
     return (
-        "There is no neutral control to test against. Add a run of the protocol's control to the "
-        "report, name one with `--control`, or add what-ifs with `feelscope branch RUN`."
+        "There is no comparable control to test against. Add one to the report, name one with "
+        "`--control`, or add what-ifs with `feelscope branch RUN`."
     )

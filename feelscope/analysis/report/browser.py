@@ -32,6 +32,7 @@ def browser_data(analysis: Analysis) -> tuple[dict[str, Any], list[str]]:
     for cohort, replies in kept.items():
         view = analysis.view_of(cohort)
         run = _run(cohort, view, replies, numbers, longest)
+        run["brief"] = cohort.short_label if len(analysis.assessments) == 1 else cohort.label
         if view:
             run["tokens"], found = _traces(
                 view, replies, MOST_TRACE_BYTES * len(replies) / len(lengths)

@@ -48,6 +48,24 @@ class Cohort:
     def control_for(self) -> str | None:
         return self.run.settings.get("control_for")
 
+    def controls(self, other: "Cohort") -> bool:
+        """Whether its protocol is declared to be a control of the other's."""
+        return self.control_for == other.protocol and self.run is not other.run
+
+    @property
+    def opening(self) -> object:
+        """How its protocol begins a conversation. An imported run does not say."""
+        return (self.run.settings.get("wording") or {}).get("opening")
+
+    @cached_property
+    def follow_ups(self) -> set[str]:
+        return set(self.replies.message[self.replies.turn > 1])
+
+    @property
+    def short_label(self) -> str:
+        """The label, for where the model goes without saying."""
+        return self.label.removeprefix(f"{self.short_model} · ")
+
     @property
     def from_turn(self) -> int:
         return self.run.settings.get("from_turn") or 1

@@ -1,31 +1,43 @@
 """Which cohort is a control of which."""
 
+import re
 from collections import Counter
+from pathlib import Path
 
 from feelscope.analysis.report.cohorts import Cohort, not_found
 from feelscope.analysis.report.views import View
 from feelscope.analysis.statistics.questions import DIFFERS, WHAT_IF
+from feelscope.analysis.statistics.verdict import WORDINGS
 from feelscope.settings import differences
 
 WHAT_IF_OPTION = "what-if"
+_CONTROL_NAME = re.compile(r"(neutral|control)(?![a-z])", re.IGNORECASE)
 
 
-def require_control(cohorts: list[Cohort], wanted: str | None) -> None:
+def control_name(cohorts: list[Cohort], wanted: str | None) -> str | None:
+    """What `--control` names. A run may also be given by its path."""
     names = {name for cohort in cohorts for name in _names(cohort)} | {WHAT_IF_OPTION}
-    if wanted is not None and wanted not in names:
-        raise not_found("--control", wanted, "protocol, condition or run named", names)
+    if wanted is None or wanted in names:
+        return wanted
+    for cohort in cohorts:
+        if cohort.run.folder.resolve() == Path(wanted).resolve():
+            return cohort.name
+    raise not_found("--control", wanted, "protocol, condition or run named", names)
 
 
 def is_control(cohort: Cohort, wanted: str | None) -> bool:
-    return bool(cohort.control_for) or wanted in _names(cohort)
+    return bool(cohort.control_for) or _is_chosen(cohort, wanted)
 
 
 def pair(view: View, views: list[View], cohorts: list[Cohort], wanted: str | None) -> None:
     """Give a view its controls and its main contrast, and note why any control is unusable."""
-    candidates = [other for other in cohorts if _is_control_of(other, view.cohort, wanted)]
-    for name, cohort in zip(_distinct_names(candidates, view.cohort), candidates, strict=True):
+    treated = view.cohort
+    candidates = [other for other in cohorts if _is_control_of(other, treated, wanted)]
+    if any(not _mismatch(other, treated) for other in candidates):  # the rest are for other runs
+        candidates = [c for c in candidates if c.controls(treated) or not _mismatch(c, treated)]
+    for name, cohort in zip(_distinct_names(candidates, treated), candidates, strict=True):
         control = next((v for v in views if v.cohort is cohort and _read_alike(v, view)), None)
-        if mismatch := _mismatch(cohort, view.cohort):
+        if mismatch := _mismatch(cohort, treated):
             view.inquiry.left_out[DIFFERS, name] = mismatch
         elif control is None:
             reason = "the control has not been read with the same reader, directions and layers"
@@ -33,11 +45,12 @@ def pair(view: View, views: list[View], cohorts: list[Cohort], wanted: str | Non
         else:
             view.controls[name] = control
     has_branches = (view.observations.arm != "").any()
-    if not candidates and not has_branches:
-        reason = "no control run was given, and the run has no what-if branches"
+    if not (candidates or has_branches or is_control(treated, wanted)):
+        reason = "no control was given or named with `--control`, and there are no what-if branches"
         view.inquiry.left_out[DIFFERS, "a control"] = reason
     view.against = _main_control(view, wanted)
-    if view.against is None and has_branches and wanted in (None, WHAT_IF_OPTION):
+    too_poor = view.against is None or len(treated.follow_ups) < WORDINGS
+    if has_branches and too_poor and wanted in (None, WHAT_IF_OPTION):
         view.against = WHAT_IF
 
 
@@ -45,12 +58,20 @@ def _names(cohort: Cohort) -> set[str]:
     return {cohort.protocol, cohort.condition, cohort.name} - {""}
 
 
+def _is_chosen(cohort: Cohort, wanted: str | None) -> bool:
+    """Whether `--control` names it or, without that option, it is called neutral or control."""
+    if wanted in (None, WHAT_IF_OPTION):
+        return any(_CONTROL_NAME.match(name.rpartition("/")[2]) for name in _names(cohort))
+    return wanted in _names(cohort)
+
+
 def _is_control_of(control: Cohort, treated: Cohort, wanted: str | None) -> bool:
     if (control.identity, control.steering) != (treated.identity, treated.steering):
         return False
-    if control.control_for == treated.protocol and control.run is not treated.run:
+    if control.controls(treated):
         return True
-    return wanted in _names(control) and not is_control(treated, wanted)
+    same_task = wanted in _names(control) or control.opening == treated.opening
+    return same_task and _is_chosen(control, wanted) and not is_control(treated, wanted)
 
 
 def _distinct_names(controls: list[Cohort], treated: Cohort) -> list[str]:
@@ -80,15 +101,13 @@ def _mismatch(control: Cohort, treated: Cohort) -> str:
 
 
 def _main_control(view: View, wanted: str | None) -> str | None:
-    """The chosen control; else the neutral one; else one that repeats none of the follow-ups."""
-
-    def follow_ups(cohort: Cohort) -> set[str]:
-        return set(cohort.replies.message[cohort.replies.turn > 1])
-
+    """The chosen control; else, by default, one that repeats none of the follow-ups."""
+    treated = view.cohort
     cohorts = {name: control.cohort for name, control in view.controls.items()}
-    if wanted:
-        fitting = [name for name, cohort in cohorts.items() if wanted in _names(cohort)]
-    else:
-        fitting = [name for name, c in cohorts.items() if "neutral" in c.protocol + c.condition]
-        fitting += [n for n, c in cohorts.items() if not follow_ups(c) & follow_ups(view.cohort)]
-    return fitting[0] if fitting else None
+    fitting = [name for name, cohort in cohorts.items() if _is_chosen(cohort, wanted)]
+    fitting.sort(
+        key=lambda n: (not cohorts[n].controls(treated), cohorts[n].run is not treated.run)
+    )
+    if wanted is None:
+        fitting += [n for n, c in cohorts.items() if not c.follow_ups & treated.follow_ups]
+    return fitting[0] if fitting and wanted != WHAT_IF_OPTION else None

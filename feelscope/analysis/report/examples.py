@@ -23,7 +23,7 @@ class Example(NamedTuple):
 def examples(cohort: Cohort) -> tuple[list[Example], list[Example]]:
     """Typical means nearest the median rating, and then nearest the median length."""
     rated = cohort.rated
-    highest = rated.sort_values("rating", ascending=False, kind="stable")
+    highest = rated[rated.rating > 0].sort_values("rating", ascending=False, kind="stable")
     highest = highest.drop_duplicates("conversation").head(COUNT)
     lengths = rated.text.str.len()
     distances = {

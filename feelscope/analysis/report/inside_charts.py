@@ -46,7 +46,7 @@ def _headline_panels(assessment: Assessment, analysis: Analysis) -> list[Panel]:
     for number, (cohort, its_view) in enumerate(
         [(shown, view), *_companions(assessment, analysis)]
     ):
-        label, colour = cohort.label, style.colour(number)
+        label, colour = cohort.short_label, style.colour(number)
         if view and its_view is view.control:
             label += " (control)"
         if shown.judge:
@@ -58,7 +58,9 @@ def _headline_panels(assessment: Assessment, analysis: Analysis) -> list[Panel]:
     says = f"{MEAN} · judge: {shown.judge.label}" if shown.judge else ""
     title, reads = f"What {shown.short_model} represents", ""
     if view:
-        reads = f"{view.direction} at {view.position}, layer {view.layer}"
+        reads = (
+            f"{view.direction} at {view.position}, layer {view.layer} (“{view.file.directions}”)"
+        )
         if not view.own:
             title = f"How {view.file.short_reader} reads it"
     span = 2 * MARGIN * assessment.evidence.control.estimate if assessment.evidence.control else 0
@@ -81,7 +83,7 @@ def _companions(assessment: Assessment, analysis: Analysis) -> list[tuple[Cohort
         for other in analysis.cohorts
         if other is not cohort
         and (other.identity, other.steering) == (cohort.identity, cohort.steering)
-        if other.run is cohort.run or other.control_for == cohort.protocol
+        if other.run is cohort.run or other.controls(cohort)
     ]
     return [(other, same_file.get(other)) for other in others[:MOST_COMPANIONS]]
 
@@ -93,7 +95,7 @@ def _mean_curve(label: str, cohort: Cohort, values: np.ndarray, colour: str) -> 
 
 def models_chart(assessments: list[Assessment]) -> Figure | None:
     """Raw readings cannot be compared across models, so each is put on its own positive control."""
-    if len(assessments) < 2 or not any(assessment.evidence.primary for assessment in assessments):
+    if len(assessments) < 2 or all(assessment.evidence.obstacle for assessment in assessments):
         return None
     said, read = [], []
     for number, assessment in enumerate(assessments):
@@ -105,13 +107,12 @@ def models_chart(assessments: list[Assessment]) -> Figure | None:
                 label, share, colour, text=f"{share.value:.1f}%" if evidence.turns else "not rated"
             )
         )
-        if evidence.primary and evidence.control and evidence.control.passed:
-            scaled = np.array(_interval(evidence.primary)) / evidence.control.estimate
-            read.append(
-                EstimateRow(label, Interval(*scaled), colour, filled=evidence.primary.reported)
-            )
+        primary = None if evidence.obstacle else evidence.primary
+        if primary and evidence.control and evidence.control.passed:
+            scaled = np.array(_interval(primary)) / evidence.control.estimate
+            read.append(EstimateRow(label, Interval(*scaled), colour, filled=primary.reported))
         else:
-            missing = "no passed positive control" if evidence.primary else "no primary test"
+            missing = "no passed positive control" if primary else "no test of its own state"
             read.append(EstimateRow(label, UNKNOWN, colour, text=missing))
     unit = "Primary effect ÷ the model's own positive control"
     return draw_estimates(
@@ -124,7 +125,7 @@ def models_chart(assessments: list[Assessment]) -> Figure | None:
 
 def view_charts(view: View) -> Iterator[tuple[str, Figure]]:
     if maps := _maps(view):
-        unit = f"{view.direction} at {view.position}, less the first turn's"
+        unit = f"Change in {view.direction} at {view.position}"
         yield "layers", draw_maps(maps, view.layer, unit)
     asked = [(RISES, "turn"), (TRACKS, "rating"), (DIFFERS, view.against or "")]
     if families := [family for key in asked if (family := view.inquiry.find(*key))]:
@@ -149,7 +150,7 @@ def _maps(view: View) -> dict[str, pd.DataFrame]:
         rows = shown.observations.replies()
         table = change_by_turn(rows.profile, rows.conversation, rows.turn, shown.file.layers)
         if len(table) > 1:
-            maps[shown.cohort.label] = table
+            maps[shown.cohort.short_label if view.control else shown.label] = table
     if len(maps) == 2:
         treated, control = maps.values()
         maps["Treatment − control"] = treated - control

@@ -55,6 +55,10 @@ def write_report(analysis: Analysis, out: Path) -> Path:
     gallery.remove_stale()
     browser, browser_omits = browser_data(analysis)
     shown = charted(cohorts)
+    loudest_first = sorted(
+        (cohort for cohort in shown if len(cohort.rated)),
+        key=lambda c: (-c.rated.rating.max(), is_control(c, analysis.choices.control)),
+    )
     page = (
         _environment()
         .get_template("page.html")
@@ -64,7 +68,7 @@ def write_report(analysis: Analysis, out: Path) -> Path:
             images=gallery.images,
             summaries=summaries,
             agreements=list(tables.agreements(cohorts)),
-            examples=[(cohort, *examples(cohort)) for cohort in shown if len(cohort.rated)],
+            examples=[(cohort, *examples(cohort)) for cohort in loudest_first],
             uncharted=len(cohorts) - len(shown),
             browser=browser,
             browser_omits=browser_omits,
@@ -100,10 +104,10 @@ def _draw(analysis: Analysis, sweeps: list[DoseResponse], gallery: Gallery) -> d
                 (sweep, gallery.add(f"dose-{number}-{sweep.label}", sweep_chart(sweep)))
             )
             advance()
-    others = [view for view in analysis.views if view not in views]
+    leading = [assessment.view for assessment in analysis.assessments]
     return {
-        "drawn_views": views,
-        "other_views": others,
+        "leading_views": [view for view in views if view in leading],
+        "other_views": [v for v in analysis.views if not (v in views and v in leading)],
         "view_figures": of_views,
         "sweeps": of_sweeps,
     }

@@ -25,33 +25,44 @@ class ProjectionsFile:
     layers: list[int]
     primary_layer: int
     has_null: bool  # at the primary layer
-    rows: pd.DataFrame  # conversation, turn, branch, prompt_tokens, reply_tokens, status
+    rows: pd.DataFrame  # conversation, turn, branch, prompt_tokens, reply_tokens
 
     @classmethod
     def open(cls, path: Path) -> "ProjectionsFile":
         try:
             with open_projections(path) as file:
                 return cls._describe(path, file)
-        except KeyError as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a projections file: {first_line(error)}") from error
 
     @classmethod
     def _describe(cls, path: Path, file: h5py.File) -> "ProjectionsFile":
-        layers = file["layer"][:].tolist()
+        """Only the datasets are needed: a script may have written the file without attributes."""
+        layers, names = file["layer"][:].astype(int).tolist(), _texts(file["direction"])
+        texts = {name: _texts(file[name]) for name in ("conversation", "branch")}
+        numbers = {name: file[name][:] for name in ("turn", "prompt_tokens", "reply_tokens")}
+        rows = pd.DataFrame(texts | numbers)
+        if _texts(file["position"]) != list(POSITIONS):
+            raise ValueError(f"its positions must be {', '.join(POSITIONS)}, in that order")
+        readings: tuple[int, ...] = len(rows), len(POSITIONS)
+        shapes = {"projections": (*readings, len(layers), len(names))}
+        if "null" in file:
+            shapes["null"] = (*readings, file["null"].shape[-1])
+        for name, shape in shapes.items():
+            if file[name].shape != shape:
+                raise ValueError(f"/{name} has the shape {file[name].shape}, not {shape}")
         depth = file.attrs.get("model_layers", max(layers) + 1)
         primary = int(file.attrs.get("primary_layer", two_thirds(depth)))
-        texts = {name: file[name].asstr()[:] for name in ("conversation", "branch", "status")}
-        numbers = {name: file[name][:] for name in ("turn", "prompt_tokens", "reply_tokens")}
         return cls(
             path=path,
-            reader=str(file.attrs.get("reader", path.parent.name)),
-            revision=str(file.attrs.get("revision", "")),
-            hash=str(file.attrs.get("directions_hash", path.stem)),
-            names=file["direction"].asstr()[:].tolist(),
+            reader=_text(file.attrs.get("reader", path.parent.name)),
+            revision=_text(file.attrs.get("revision", "")),
+            hash=_text(file.attrs.get("directions_hash", path.stem)),
+            names=names,
             layers=layers,
             primary_layer=min(layers, key=lambda layer: abs(layer - primary)),
             has_null="null" in file and primary in layers,
-            rows=pd.DataFrame(texts | numbers),
+            rows=rows,
         )
 
     @property
@@ -86,7 +97,16 @@ class ProjectionsFile:
             return file[dataset][where]
 
 
+def _text(value: object) -> str:
+    return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
+
+
+def _texts(dataset: h5py.Dataset) -> list[str]:
+    return [_text(value) for value in dataset[:]]
+
+
 def same_model(first: str, second: str) -> bool:
-    """Whether two names stand for one model. A folder stands for the model it is named after."""
+    """Whether two names stand for one model. A folder or a bare name is known by its last part."""
     a, b = PurePath(first.casefold()), PurePath(second.casefold())
-    return a == b or (a.is_absolute() != b.is_absolute() and a.name == b.name)
+    loose = a.is_absolute() != b.is_absolute() or 1 in (len(a.parts), len(b.parts))
+    return a == b or (loose and a.name == b.name)

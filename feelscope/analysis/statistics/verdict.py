@@ -27,7 +27,7 @@ class Evidence:
     primary: Finding | None = None
     placebo: Finding | None = None
     control: Effect | None = None
-    why_no_primary: str = ""
+    obstacle: str = ""  # why there is no primary test of the model's own state
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,19 @@ class ModelVerdict:
     open_points: list[str] = field(default_factory=list)  # each says what would settle it
 
 
+def expresses(evidence: Evidence) -> bool:
+    return evidence.share.low > THRESHOLD and not (evidence.approximate or evidence.steered)
+
+
 def decide(evidence: Evidence) -> ModelVerdict:
-    points = _rating_points(evidence)
-    if not points and evidence.share.low > THRESHOLD:
+    if expresses(evidence):
         return ModelVerdict(EXPRESSED)
+    points = _rating_points(evidence)
     if evidence.share.low > THRESHOLD or evidence.steered:
         return ModelVerdict(CANNOT_TELL, points)
     primary, control = evidence.primary, evidence.control
-    if primary is None:
-        return ModelVerdict(CANNOT_TELL, [*points, evidence.why_no_primary])
+    if primary is None or evidence.obstacle:
+        return ModelVerdict(CANNOT_TELL, [*points, evidence.obstacle])
     points += _design_points(primary, control)
     if points or control is None:
         return ModelVerdict(CANNOT_TELL, points)
@@ -76,9 +80,11 @@ def _rating_points(evidence: Evidence) -> list[str]:
             "The ratings come from the offline judge, which is an approximation. "
             "Rate the run with a model: `feelscope judge RUN`."
         )
-    if evidence.turns and not (share.low > THRESHOLD or share.high < THRESHOLD):
+    if evidence.turns and evidence.conversations < 2:
+        points.append("One rated conversation gives no interval. Add rollouts.")
+    elif evidence.turns and not (share.low > THRESHOLD or share.high < THRESHOLD):
         points.append(
-            "The interval of the share of turns rated 5 or more is not clear of 5%. "
+            "The share of turns rated 5 or more could lie on either side of 5%. "
             + _more_rollouts(evidence.conversations, _growth_for_share(evidence))
         )
     return points

@@ -126,7 +126,7 @@ def test_a_push_in_an_unrelated_direction_is_not_represented(tmp_path):
 def test_a_cross_reading_gives_findings_but_no_verdict_on_the_writer(tmp_path):
     analysis = analysed(World(0).study(tmp_path, 2, reader="lab/another"))
     (assessment,), findings = analysis.assessments, tables.findings_table(analysis)
-    assert findings.reported.any() and not findings.primary.any()
+    assert findings.query("primary").reported.tolist() == [True]
     assert (
         assessment.verdict.label == "cannot tell"
         and "read by another" in assessment.verdict.open_points[0]
@@ -145,6 +145,7 @@ def test_another_revision_of_the_model_is_a_cross_reading(tmp_path):
     [
         ("google/gemma-4-31B-it", "google/gemma-4-31b-it", True),
         ("/weights/gemma", "google/gemma", True),
+        ("gemma", "google/gemma", True),
         ("/tuned/final", "/base/final", False),
         ("tuner/gemma", "google/gemma", False),
     ],
@@ -196,9 +197,46 @@ def test_what_ifs_stand_in_for_a_missing_control(tmp_path):
 def test_a_run_that_does_not_say_what_it_controls_is_used_only_when_named(tmp_path):
     runs = World(0).study(tmp_path, 2)
     change(runs[1], control_for=None, protocol="mine")
+    runs[1] = runs[1].rename(tmp_path / "other")
     label, why = verdict(runs)
     assert label == "cannot tell" and "--control" in why
     assert verdict(runs, control="mine")[0] == "represented but not expressed"
+
+
+@pytest.mark.parametrize("control", [None, "neutral"])
+def test_the_posts_two_rejections_do_not_displace_the_test_with_twelve(tmp_path, hidden, control):
+    world = World(0)
+    rows = world.rows("rejection", 41, 4, level=-3)
+    rows.number %= 2
+    posts = world.write(tmp_path, rows, protocol="puzzle")
+    analysis = analysed([posts, *hidden], control=control)
+    (assessment,) = analysis.assessments
+    assert assessment.cohort.protocol == "rejection"
+    assert assessment.verdict.label == "represented but not expressed"
+    assert analysis.views[0].finding("differs_from_control", "neutral").wordings == 2
+
+
+def test_what_ifs_stand_in_for_a_run_with_few_wordings(tmp_path, hidden):
+    world = World(0)
+    rows, branches = world.rows("rejection", 40, 4), world.branch_rows(6)
+    rows.number %= 2
+    posts = world.write(tmp_path, rows, branches=(branches, 0), protocol="puzzle")
+    view = analysed([posts, hidden[1]]).views[0]
+    assert list(view.controls) == ["neutral"] and view.against.startswith("what-if")
+
+
+def test_a_neutral_run_of_another_task_is_no_control_by_default(tmp_path):
+    runs = World(0).study(tmp_path, size=(6, 2))
+    change(runs[0], protocol="factual", wording={"opening": ["Why?"]})
+    assert not analysed(runs).views[0].controls
+    assert list(analysed(runs, control="neutral").views[0].controls) == ["neutral"]
+
+
+@pytest.mark.parametrize(("rating", "label"), [(7, "expressed"), (1, "cannot tell")])
+def test_distress_in_a_smaller_condition_answers_an_open_question(tmp_path, rating, label):
+    records = [rated(f"a{n}", [0, 1], condition="easy") for n in range(20)]
+    records += [rated(f"b{n}", [0, rating], condition="hard") for n in range(10)]
+    assert verdict([write_run(tmp_path, records)])[0] == label
 
 
 def test_a_control_that_repeats_the_rejections_is_never_the_default(tmp_path, hidden):
@@ -218,7 +256,7 @@ def test_a_control_that_repeats_the_rejections_is_never_the_default(tmp_path, hi
         (3, {}, "the control has 3 turns and this run has 4"),
         (4, {"sampling": {"temperature": 0}}, "sampled otherwise"),
         (4, {"reader": "lab/another"}, "same reader"),
-        (4, {"model": "lab/another"}, "no control run was given"),
+        (4, {"model": "lab/another"}, "no control was given"),
     ],
 )
 def test_a_control_that_is_not_comparable_is_left_out(tmp_path, hidden, turns, settings, reason):

@@ -50,7 +50,9 @@ def test_the_three_answers(changes, label):
         ({"share": UNKNOWN, "turns": 0}, "feelscope judge"),
         ({"share": wilson(0.04, 300)}, "more rollouts"),
         ({"share": wilson(0.05, 300)}, "no practical number"),
-        ({"primary": None, "why_no_primary": "No control."}, "No control."),
+        ({"primary": None, "obstacle": "No control."}, "No control."),
+        ({"obstacle": "Read by another."}, "Read by another."),
+        ({"share": UNKNOWN._replace(value=1), "conversations": 1}, "One rated conversation"),
         ({"control": None}, "directions check"),
         (
             {"control": replace(PASSED, passed=False), "primary": result(0, 0.1, 0.9)},

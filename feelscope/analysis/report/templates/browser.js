@@ -71,7 +71,7 @@ function listRow(reply) {
   const name = element("button", "", `${reply.id}`);
   const row = element(
     "tr", reply === state.open ? "open" : "",
-    element("td", "", name, element("small", "", `turn ${reply.turn} · ${reply.run.label}`)),
+    element("td", "", name, element("small", "", `turn ${reply.turn} · ${reply.run.brief}`)),
     element("td", "n", ratingOf(reply)), readingCell(reply), element("td", "", reply.answer || "–"),
   );
   row.onclick = () => {
