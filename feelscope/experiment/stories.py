@@ -4,7 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ DEFAULT_NEUTRAL = DATA / "stories" / "neutral.jsonl"
 # Texts with no topic are dealt into parts, which stand in for topics.
 UNTITLED, UNTITLED_PARTS = "(no topic) part ", 8
 MAX_FEELINGS = 1000
+OTHER_NAMES = {"feeling": "emotion", "story": "text"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,11 @@ class Story:
 
 
 def read_stories(path: Path) -> Iterator[Story]:
-    for place, record in read_records(path):
+    for place, record in _records(path):
         if "text" not in record and ("positive" in record or "negative" in record):
             texts = [_text(record, side, place) for side in ("positive", "negative")]
-            name = _name({"name": path.name.split(".")[0]} | record, "name", place)
+            key = "emotion" if "emotion" in record and "name" not in record else "name"
+            name = _name({"name": path.name.split(".")[0]} | record, key, place)
             topic = _topic(record, texts, place)
             yield Story(name, topic, texts[0], +1, place)
             yield Story(name, topic, texts[1], -1, place)
@@ -44,8 +46,30 @@ def read_stories(path: Path) -> Iterator[Story]:
 
 
 def read_neutral(path: Path) -> Iterator[Story]:
-    for place, record in read_records(path):
+    for place, record in _plain_lines(path) if path.suffix.lower() == ".txt" else _records(path):
         yield Story("", "", _text(record, "text", place), 0, place)
+
+
+def _records(path: Path) -> Iterator[tuple[str, Record]]:
+    """Fields are found however they are capitalised, and under their other names."""
+    for place, record in read_records(path):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        yield (
+            place,
+            {ours: fields[key] for key, ours in OTHER_NAMES.items() if key in fields} | fields,
+        )
+
+
+def _plain_lines(path: Path) -> Iterator[tuple[str, Record]]:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.lstrip().startswith(('{"', "[{")):
+                    raise UserError(f"{path}, line {number} is JSON. Name the file .jsonl.")
+                if line.strip():
+                    yield f"{path}, line {number}", {"text": line}
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 class Corpus:
@@ -79,6 +103,10 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Story]:
         return read_stories(self.path)
+
+    def on(self, topics: Collection[str]) -> Iterator[Story]:
+        wanted = set(topics)
+        return (story for story in self if story.topic in wanted)
 
     def split(self, hold_out: int, seed: int) -> tuple[list[str], list[str]]:
         """The topics to build on and those held out, in an order that `seed` fixes."""
@@ -118,7 +146,7 @@ def _name(record: Record, key: str, place: str) -> str:
 def _topic(record: Record, texts: list[str], place: str) -> str:
     topic = record.get("topic")
     if isinstance(topic, int | float):
-        return str(topic)
+        return str(topic).removesuffix(".0")  # pandas writes 7 as 7.0 once a topic is missing
     title = "" if topic is None else label(text_of(topic, "`topic`", place))
     return title or f"{UNTITLED}{int(digest(texts), 16) % UNTITLED_PARTS}"
 

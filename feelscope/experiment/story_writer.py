@@ -43,6 +43,8 @@ Generate = Callable[[Iterable[tuple[Slot, Request]]], Iterator[tuple[Slot, Outco
 def read_list(given: str | Path | Sequence[str], what: str) -> list[str]:
     """Feelings or topics: a list, or a text file with one on each line."""
     if isinstance(given, str | Path):
+        if not Path(given).is_file():
+            raise UserError(f"There is no file {str(given)!r} to read {what} from, one a line.")
         if Path(given).stat().st_size > MAX_LIST_BYTES:
             raise UserError(f"{given} is over the limit of 1 MiB for a list of {what}.")
         try:

@@ -1,6 +1,7 @@
 """`feelscope directions build`."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +14,13 @@ from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
-from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, neutral_hash
+from feelscope.experiment.stories import DEFAULT_NEUTRAL, UNTITLED, Corpus, neutral_hash
 from feelscope.files import digest, exclusive
 from feelscope.settings import require_same
+
+FEW_TEXTS = 4
+
+log = logging.getLogger(__name__)
 
 
 def build_directions(
@@ -62,6 +67,7 @@ def build_directions(
         build = Build(
             corpus, topics, neutral, encoder, method=method, primary_layer=layer, seed=seed
         )
+        _warn_of_gaps(corpus)
         snapshots = Snapshots(out.with_name(f"{out.name}.sums"), digest([settings, layer]))
         built = build.run(Loader(dtype, kernels, max_tokens).extractor(checkpoint), snapshots)
         described = built.metadata | settings | {"corpus_file": corpus.path.name}
@@ -71,11 +77,29 @@ def build_directions(
     return built
 
 
+def _warn_of_gaps(corpus: Corpus) -> None:
+    """What a mistyped label or heading leaves."""
+    texts: Counter[str] = Counter()
+    untitled = 0
+    for (name, _, topic), count in corpus.counts.items():
+        texts[name] += count
+        untitled += count * topic.startswith(UNTITLED)
+    if rare := [f"{name} ({count})" for name, count in texts.items() if count < FEW_TEXTS]:
+        log.warning("%s has very few texts for: %s.", corpus.path, ", ".join(rare))
+    if untitled:
+        log.warning(
+            "%d texts in %s have no `topic`, so a check can hold out only random parts of them, "
+            "which is an easier test.",
+            untitled,
+            corpus.path,
+        )
+
+
 def _stored(out: Path, settings: dict[str, str]) -> Directions:
     try:
         stored = Directions.load(out)
     except UserError:
         raise UserError(f"{out} exists and holds no directions. --overwrite replaces it.") from None
     require_same(stored.metadata | {"primary_layer": str(stored.primary_layer)}, settings, out)
-    logging.getLogger(__name__).info("%s is already built with these settings.", out)
+    log.info("%s is already built with these settings.", out)
     return stored

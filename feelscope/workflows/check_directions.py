@@ -1,7 +1,6 @@
 """`feelscope directions check`."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
 from feelscope.experiment.run import Run
-from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, Story, neutral_hash, read_neutral
+from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, neutral_hash, read_neutral
 from feelscope.files import Paths, as_paths, locked_folder
 from feelscope.tables import write_csv
 from feelscope.workflows.positive_control import stored_control
@@ -86,7 +85,7 @@ class _Scoring:
     def __init__(self, found: Directions, corpus: Corpus, neutral: Path, encoder: Encoder) -> None:
         self._found, self._corpus, self._rebuild = found, corpus, None
         self.trial = plan_trial(found, corpus)
-        self._tokens = encoder.count(self._stories())
+        self._tokens = encoder.count(corpus.on(self.trial.topics))
         if self.trial.rebuild_on:
             method = found.metadata.get("method", "")
             # Under whitening the neutral texts set only the zero and the unit, which no AUC sees.
@@ -105,11 +104,9 @@ class _Scoring:
 
     def run(self, extractor: Extractor) -> pd.DataFrame:
         scored = self._rebuild.run(extractor) if self._rebuild else self._found
-        readings = measuring.read_held_out(extractor, scored, self._stories(), self._tokens)
+        stories = self._corpus.on(self.trial.topics)
+        readings = measuring.read_held_out(extractor, scored, stories, self._tokens)
         return scores.score(scored, readings)
-
-    def _stories(self) -> Iterator[Story]:
-        return (story for story in self._corpus if story.topic in self.trial.topics)
 
 
 def _projections(run: Run, found: Directions, path: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from feelscope.analysis.directions.importing import Vectors, read_vectors
-from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.checkpoint import Checkpoint, short_name
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
 from feelscope.files import exclusive
@@ -25,6 +25,7 @@ def import_directions(
     out: str | Path,
     names: Sequence[str] | None = None,
     layers: Sequence[int] | None = None,
+    force: bool = False,
     overwrite: bool = False,
 ) -> Directions:
     """Convert another tool's vectors for `model`, unscaled, and save them as `out`.
@@ -41,7 +42,11 @@ def import_directions(
     depth, hidden = checkpoint.config.num_hidden_layers, checkpoint.config.hidden_size
     lowest, first_block = COUNTINGS[counting]
     numbers = range(lowest, depth + first_block)
-    vectors = read_vectors(file, names, layers, numbers)
+    vectors, made_for = read_vectors(file, names, layers, numbers)
+    if made_for and not force and Path(made_for).name.casefold() != short_name(model).casefold():
+        raise UserError(
+            f"{file} was made for {made_for!r}, not for {model}. Pass --force to use it anyway."
+        )
     if other := next((len(v) for v in vectors.values() if len(v) != hidden), None):
         raise UserError(
             f"{file} has vectors of {other} numbers, but {model} has a hidden size of {hidden}. "

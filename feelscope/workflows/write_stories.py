@@ -1,5 +1,6 @@
 """`feelscope directions stories`."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 
 from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Sampling, generate
-from feelscope.errors import UserError
+from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.story_writer import Generate, Slot, Writer, plan, read_list
 from feelscope.files import Journal, atomic_path, digest, exclusive, json_line
 from feelscope.resources import DATA
@@ -67,12 +68,19 @@ def write_stories(
     settings |= {"sampling": sampling.to_record(), "seed": seed, "prompts": digest(writer.prompts)}
     neutral_file = out.with_suffix(".neutral.jsonl")
     with exclusive(out):
-        resumed = not overwrite and _resume(journal, writer, settings, [out, neutral_file])
+        try:
+            resumed = _resume(journal, writer, settings, [out, neutral_file])
+        except SettingsDiffer:  # only then, so that a stopped --overwrite command resumes too
+            if not overwrite:
+                raise
+            resumed = False
         if writer.open_slots(slots):
             opened = _local_or_hosted(spec) if spec else _claude(model, base_url, concurrency)
             with opened as ask:
                 if not resumed:  # only now, so that a missing key or model loses nothing
                     _save(journal.path, [{"format": FORMAT, "settings": settings}])
+                    for stale in (out, neutral_file):
+                        stale.unlink(missing_ok=True)
                 writer.write(slots, ask)
         stories, dialogues = (_records(slots, writer, model, kind) for kind in (True, False))
         dropped = Counter(why for slot in slots for why in writer.dropped.get(slot.key, ()))
@@ -87,6 +95,9 @@ def write_stories(
         )
     if not stories:
         raise UserError(f"Every story was dropped: {dict(dropped)}. They are in {journal.path}.")
+    wanted = {slot.feeling for slot in slots if slot.feeling}
+    if absent := sorted(wanted - {story["emotion"] for story in stories}):
+        logging.getLogger(__name__).warning("No story was kept for: %s.", ", ".join(absent))
     saved = neutral_file if dialogues else None
     return Written(out, saved, len(stories), len(dialogues), len(slots), dict(dropped))
 
@@ -98,7 +109,7 @@ def _resume(
     header = next(records, None)
     if header is None:
         if existing := next((path for path in outputs if path.exists()), None):
-            raise UserError(
+            raise SettingsDiffer(
                 f"{existing} exists, with no {journal.path.name} to resume from. "
                 "Choose another --out, or pass --overwrite to replace it."
             )

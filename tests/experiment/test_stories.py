@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from feelscope.errors import UserError
-from feelscope.experiment.stories import Corpus
+from feelscope.experiment.stories import Corpus, read_neutral
 from feelscope.experiment.story_writer import names_feeling, read_list
 from feelscope.resources import DATA
 from support.corpus import write_lines
@@ -79,3 +79,26 @@ def test_what_if_wordings_are_distinct_and_matched_in_length():
     assert len({text for wordings in arms.values() for text in wordings}) == 5 * 12
     for matched in zip(*arms.values(), strict=True):
         assert len({len(text.split()) for text in matched}) == 1
+
+
+def test_fields_are_found_in_any_case_and_under_their_other_names(tmp_path):
+    typed = [
+        {"Feeling": x["emotion"], "Topic": x["topic"], "story": x["text"]} for x in (SAD, CALM)
+    ]
+    typed[1]["Topic"] = 7.0
+    clean = Corpus(write_lines(tmp_path / "clean.jsonl", [SAD, CALM]))
+    assert Corpus(write_lines(tmp_path / "typed.jsonl", typed)).hash == clean.hash
+
+
+@pytest.mark.parametrize("key", ["Name", "emotion", "feeling"])
+def test_pairs_of_different_feelings_are_not_pooled(tmp_path, key):
+    pairs = [{key: name, "positive": "yes", "negative": "no"} for name in ("calm", "sad")]
+    assert Corpus(write_lines(tmp_path / "pairs.jsonl", pairs)).names == ["calm", "sad"]
+
+
+def test_a_plain_file_has_one_neutral_text_a_line(tmp_path):
+    path = tmp_path / "neutral.txt"
+    path.write_bytes("One, two.\r\n\r\n[3] Four.".encode("utf-8-sig"))
+    assert [story.text for story in read_neutral(path)] == ["One, two.", "[3] Four."]
+    with pytest.raises(UserError, match="line 1 is JSON"):
+        list(read_neutral(write_lines(path, [{"text": "One."}])))

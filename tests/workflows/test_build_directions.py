@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -141,10 +142,14 @@ def test_two_processes_build_equal_files(build, tiny, tmp_path):
         np.testing.assert_array_equal(ours[name], theirs[name])
 
 
-@pytest.mark.parametrize(("first", "resumes"), [({}, True), ({"seed": 1}, False)])
+@pytest.mark.parametrize(
+    ("method", "first", "resumes"),
+    [("whiten", {}, True), ("pca", {}, True), ("pca", {"seed": 1}, False)],
+)
 def test_a_stopped_build_carries_on_only_from_its_own_sums(
-    build, tmp_path, monkeypatch, first, resumes
+    build, tmp_path, monkeypatch, method, first, resumes
 ):
+    build = partial(build, method=method)
     run, packs, stop_at = Model.run, [], [None]
 
     def counted(model, pack):
@@ -207,3 +212,14 @@ def test_the_command_needs_no_neutral_texts(tiny, tmp_path):
     result = CliRunner().invoke(main, arguments)
     assert result.stdout == f"{out}: 3 directions at 4 layers, primary layer 2\n"
     assert Directions.load(out).null.shape == (500, 48)
+
+
+def test_damaged_sums_are_started_again(build, tmp_path):
+    (tmp_path / "out.safetensors.sums").write_bytes(b"cut short")
+    assert build().hash == build(out="clean").hash
+
+
+def test_a_mistyped_feeling_and_missing_topics_are_pointed_out(build, caplog):
+    build([*STORIES, {"emotion": "desparate", "theme": "sea", "text": "XYZ XYZ"}])
+    assert "very few texts for: desparate (1)." in caplog.text
+    assert "have no `topic`" in caplog.text

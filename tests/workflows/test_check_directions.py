@@ -95,14 +95,13 @@ def test_tables_and_figures_are_written(checked, folder):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("topics_in", ["both", "build", "neither"])
+@pytest.mark.parametrize("topics_in", ["both", "neither"])
 def test_a_file_is_never_scored_on_what_it_was_built_on(folder, tiny, topics_in):
     # These texts are all alike, so only a direction that has read them can tell their labels.
     titled = planted_stories({"a": "", "b": ""}, per_topic=6)
     untitled = [{"emotion": story["emotion"], "text": story["text"]} for story in titled]
-    built_on = untitled if topics_in == "neither" else titled
     given, quarter = (titled, 1) if topics_in == "both" else (untitled, 2)
-    out, _ = build(folder, tiny(), built_on, topics_in)
+    out, _ = build(folder, tiny(), given, topics_in)
     fair, stories = build(folder, tiny(), given, f"{topics_in}-fair", hold_out=quarter)
     check = check_directions(out, stories, dtype="float32")
     assert "rebuilt by the same method" in check.account
@@ -123,6 +122,7 @@ def test_a_bare_file_of_some_layers_is_checked_with_a_caveat(folder, tiny):
     assert check.summary.auc["calm"] > 0.95
     assert "does not record what it was built on" in check.account
     assert "no AUC, for: unheard" in str(check)
+    assert "no shuffled directions" in str(check)
 
 
 def test_another_models_directions_are_refused_unless_forced(folder, tiny):
@@ -162,3 +162,28 @@ def test_a_check_without_stories_keeps_the_scores_of_an_earlier_one(checked, fol
     scores = (checked.folder / "scores.csv").read_bytes()
     assert check_directions(folder / "stories.safetensors").folder.name == "stories-control"
     assert (checked.folder / "scores.csv").read_bytes() == scores
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        (planted_stories(seed=1, topics=["sea", "town"]), "built on every topic"),
+        ([story | {"topic": "at " + story["topic"]} for story in STORIES], "built on this text"),
+        ([story | {"topic": None} for story in STORIES], "built on this text"),
+    ],
+    ids=["same topics", "renamed topics", "no topics"],
+)
+def test_another_corpus_is_refused_if_the_file_has_seen_it(folder, tiny, records, message):
+    out, _ = build(folder, tiny(), STORIES, "all")
+    with pytest.raises(UserError, match=message):
+        check_directions(out, write_lines(folder / "other.jsonl", records))
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_new_texts_with_no_topic_score_the_file_and_not_a_copy(folder):
+    swapped = {"calm": LETTERS["proud"], "proud": LETTERS["calm"]}
+    records = [story | {"topic": ""} for story in planted_stories(swapped, seed=1)]
+    stories = write_lines(folder / "swapped.jsonl", records)
+    check = check_directions(folder / "stories.safetensors", stories, out=folder / "swapped")
+    assert check.summary.auc[["calm", "proud"]].max() < 0.1
+    assert "have no topic" in check.account

@@ -113,3 +113,28 @@ def test_project_refuses_them_for_another_model(tiny, tmp_path, monkeypatch):
     assert result.stdout == "v.safetensors: a, b at the outputs of blocks 1 (from 0)\n"
     line = f"project c.jsonl --model {tiny('gemma3')} --directions v.safetensors"
     assert "was made for" in CliRunner().invoke(main, line.split()).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ({"layer_1_a": T[1, 0], "layer_2_a": T[2, 0]}, {"layers": [1]}, "Leave out --layers"),
+        ({"vectors": T[:2, 0], "layers": [1, 2]}, {"layers": [2, 1]}, "Leave out --layers"),
+        ({"calm": T[:, 0]}, {"names": ["serene"]}, "Leave out --names"),
+        ({3: {0: T[3, 0], 1: T[3, 1]}}, {}, "could each be its layer"),
+        ({"calm_l2_layer_3": T[3, 0]}, {}, "could each be its layer"),
+    ],
+)
+def test_labels_that_disagree_are_not_guessed_at(convert, content, options, message):
+    with pytest.raises(UserError, match=message):
+        convert("v.pt", content, **options)
+
+
+def test_a_file_that_names_another_model_is_refused_unless_forced(convert):
+    content = {"vector": T[2, 0], "layer": 2, "name": "calm"}
+    theirs = content | {"metadata": {"model_name": "org/Other"}}
+    with pytest.raises(UserError, match="made for 'org/Other'"):
+        convert("v.pt", theirs)
+    forced = convert("v.pt", theirs, force=True)
+    assert (forced.names, forced.layers) == (["calm"], [2])
+    assert convert("v.pt", content | {"model": "org/Tiny-Llama"}).hash == forced.hash

@@ -40,7 +40,7 @@ def test_a_corpus_has_every_cell_and_grows_without_asking_twice(write):
         assert len(server.requests) == 15
 
 
-def test_stories_that_name_their_feeling_or_are_cut_are_dropped_and_asked_again(write):
+def test_stories_that_name_their_feeling_or_are_cut_are_dropped_and_asked_again(write, caplog):
     asked = set()
 
     def respond(body):
@@ -53,6 +53,7 @@ def test_stories_that_name_their_feeling_or_are_cut_are_dropped_and_asked_again(
     with openai_server(respond) as server:
         written = write(server, neutral=0)
     assert written.dropped == {"named its feeling": 12, "cut short": 4}
+    assert "No story was kept for: sad." in caplog.text
     records = map(json.loads, written.stories_file.read_text().splitlines())
     assert [(x["emotion"], x["text"]) for x in records] == [("calm", "She sat still.")] * 4
 
@@ -104,3 +105,17 @@ def test_a_local_model_that_never_stops_leaves_no_corpus(tiny, tmp_path):
     with pytest.raises(UserError, match=r"Every story was dropped.*cut short"):
         write_stories(model=tiny(), out=tmp_path / "s.jsonl", **options)
     assert not (tmp_path / "s.jsonl").exists()
+
+
+def test_a_stopped_overwrite_resumes_and_leaves_nothing_of_the_old_corpus(write, tmp_path):
+    again = {"temperature": 0.5, "neutral": 0, "overwrite": True}
+    with openai_server() as server:
+        write(server)
+        no_credit = error(402, "no credit")
+        server.respond = lambda body: no_credit if len(server.requests) > 16 else by_seed(body)
+        with pytest.raises(UserError):
+            write(server, **again)
+        server.respond, before = by_seed, len(server.requests)
+        assert write(server, **again).stories == 8
+    assert len(server.requests) - before == 3
+    assert not (tmp_path / "s.neutral.jsonl").exists()

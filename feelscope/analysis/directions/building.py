@@ -7,7 +7,7 @@ import itertools
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from feelscope.analysis.directions import methods
 from feelscope.analysis.directions.extractor import Encoder, Extractor
+from feelscope.analysis.directions.held_out import text_sample
 from feelscope.analysis.directions.labels import (
     FIRST_HALF,
     FIRST_SHUFFLE,
@@ -30,7 +31,7 @@ from feelscope.analysis.directions.snapshots import Snapshots
 from feelscope.analysis.directions.sums import Sums
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
-from feelscope.experiment.stories import Corpus, Story, read_neutral
+from feelscope.experiment.stories import Corpus, read_neutral
 
 METHODS = ("whiten", "pca")
 FEW_NEUTRAL_TOKENS = 500
@@ -71,7 +72,7 @@ class Build:
                 f"{corpus.path} gives only one text of each kind to build on, and whitening needs "
                 "their spread. Add more, or pass --method pca."
             )
-        self.story_tokens = encoder.count(self._stories())
+        self.story_tokens = encoder.count(corpus.on(topics))
         self.neutral_tokens = count_neutral(neutral, encoder)
 
     def run(self, extractor: Extractor, snapshots: Snapshots | None = None) -> Directions:
@@ -97,16 +98,14 @@ class Build:
             spread=stacked("spread"),
             metadata={
                 "topics": json.dumps(sorted(self.topics)),
+                "text_sample": json.dumps(text_sample(self.corpus.on(self.topics))),
                 "stability": stability.replace("NaN", "null"),
             },
         )
 
-    def _stories(self) -> Iterator[Story]:
-        return (story for story in self.corpus if story.topic in self.topics)
-
     def _sum_stories(self, extractor: Extractor, snapshots: Snapshots | None) -> dict[int, Sums]:
         sums: dict[int, Sums] = defaultdict(lambda: Sums(products=self.whitens))
-        unread, tokens = self._stories(), self.story_tokens
+        unread, tokens = self.corpus.on(self.topics), self.story_tokens
         done = snapshots.restore(sums, extractor.model.device) if snapshots else 0
         for story, ids in extractor.encoder(itertools.islice(unread, done)):
             self.labels.membership([story])  # brings the shuffles to where they were

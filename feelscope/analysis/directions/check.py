@@ -63,6 +63,11 @@ class Check:
                 f"Mean AUC {scored.auc.mean():.3f}, against {scored.null_mean.mean():.3f} for "
                 f"shuffles. {len(usable)} of {len(summary)} directions are good enough to use."
             )
+        if (scored["null"] == "labels").any():
+            notes.append(
+                "This layer has no shuffled directions. Shuffled labels stand in, and the control "
+                "goes by its interval alone: even a random direction may clear such bars."
+            )
         if (fewest := scored.texts.min()) < FEW_TEXTS:
             notes.append(f"With as few as {fewest:.0f} held-out texts each, the AUCs are rough.")
         notes += [f"Too weak to use: {name} ({'; '.join(why)})." for name, why in weak.items()]

@@ -1,15 +1,19 @@
 """Deciding what a file can fairly be scored on."""
 
+import heapq
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
-from feelscope.experiment.stories import UNTITLED, Corpus, label
+from feelscope.experiment.stories import UNTITLED, Corpus, Story, label
+from feelscope.files import digest
 
 HELD_OUT_SHARE = 0.25
+SAMPLED_TEXTS = 256
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Trial:
 
     topics: frozenset[str]
     rebuild_on: list[str] | None
-    account: str  # for the reader of the result
+    account: str  # in words, for the summary
 
 
 def plan_trial(directions: Directions, corpus: Corpus) -> Trial:
@@ -34,18 +38,11 @@ def plan_trial(directions: Directions, corpus: Corpus) -> Trial:
             "if it saw these topics, the AUCs are too high."
         )
         return Trial(frozenset(corpus.topics), None, account)
-    same_corpus = directions.metadata.get("corpus") == corpus.hash
-    # A text with no topic may be one of the build's, unless this is the corpus that it split.
-    unseen = frozenset(
-        topic
-        for topic in corpus.topics
-        if topic not in built_on and (same_corpus or not topic.startswith(UNTITLED))
-    )
+    unseen = frozenset(topic for topic in corpus.topics if topic not in built_on)
+    if directions.metadata["corpus"] != corpus.hash:
+        return _other_corpus(directions, corpus, unseen, built_on)
     if unseen:
-        account = f"Scored on {_counted(unseen)} that the build never read."
-        if not same_corpus and any(str(topic).startswith(UNTITLED) for topic in built_on):
-            account += " Its own texts had no topics, so an overlap cannot be ruled out."
-        return Trial(unseen, None, account)
+        return Trial(unseen, None, f"Scored on {_counted(unseen)} that the build never read.")
     if len(corpus.topics) < 2:
         raise UserError(
             f"{corpus.path} has one topic, and the directions were built on it. "
@@ -58,6 +55,35 @@ def plan_trial(directions: Directions, corpus: Corpus) -> Trial:
         "To score the file itself, build it with --hold-out."
     )
     return Trial(frozenset(held), rebuild_on, account)
+
+
+def _other_corpus(
+    directions: Directions, corpus: Corpus, unseen: frozenset[str], built_on: list[str]
+) -> Trial:
+    """Never a copy: one built from other stories would say nothing about the file."""
+    topics = unseen | {topic for topic in corpus.topics if topic.startswith(UNTITLED)}
+    advice = "Give stories that are new to them, or the very corpus that they were built from."
+    if not topics:
+        raise UserError(f"The directions were built on every topic in {corpus.path}. {advice}")
+    sample = set(recorded(directions, "text_sample") or ())
+    if read := next((story for story in corpus.on(topics) if _mark(story) in sample), None):
+        raise UserError(f"{read.place}: the directions were built on this text. {advice}")
+    if any(str(topic).startswith(UNTITLED) for topic in [*topics, *built_on]):
+        account = (
+            f"Scored on {corpus.path.name}, which is not the build's corpus. Some texts have no "
+            "topic: if they are about the same things as the build's, the AUCs are too high."
+        )
+        return Trial(topics, None, account)
+    return Trial(topics, None, f"Scored on {_counted(topics)} that the build never read.")
+
+
+def text_sample(stories: Iterable[Story]) -> list[str]:
+    """Hashes of a few texts, by which a check knows them again under another topic, or none."""
+    return heapq.nsmallest(SAMPLED_TEXTS, map(_mark, stories))
+
+
+def _mark(story: Story) -> str:
+    return digest(story.text.split())[:16]
 
 
 def recorded(directions: Directions, key: str) -> Any:

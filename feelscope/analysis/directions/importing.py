@@ -15,10 +15,12 @@ from feelscope.errors import UserError, first_line
 
 MAX_BYTES = 4 * 2**30
 MAX_NESTING = 4
-NAME_LISTS, LAYER_LISTS = ("names", "emotions", "labels"), ("layers", "layer")
+NAME_LISTS, LAYER_LISTS = ("names", "name", "emotions", "emotion", "labels"), ("layers", "layer")
+MODEL_KEYS = ("model", "model_name", "model_id", "model_name_or_path")
 # Keys that only say what an array is.
 WRAPPERS = ("directions", "direction", "vectors", "vector", "arr_0", *LAYER_LISTS)
 LAYER_IN_KEY = re.compile(r"(?:^|[\W_]+)(?:layers?|blocks?|l)[\W_]*(-?\d+)(?:[\W_]+|$)", re.I)
+NUMBER_IN_KEY = re.compile(r"^-?\d+$|(?<![^\W_])(?:layers?|blocks?|l)[\W_]*\d+(?![^\W_])", re.I)
 
 Key = tuple[str, ...]
 Vectors = dict[tuple[int, str], np.ndarray]  # by the file's own layer number, and name
@@ -28,28 +30,44 @@ log = logging.getLogger(__name__)
 
 def read_vectors(
     path: Path, names: Sequence[str] | None, layers: Sequence[int] | None, every_layer: range
-) -> Vectors:
-    """`names` and `layers` label the axes that the file's keys leave unlabelled.
+) -> tuple[Vectors, str | None]:
+    """The vectors, and the model that the file names, if it does.
 
+    `names` and `layers` label the axes that the file's keys leave unlabelled.
     An axis of layers that nothing labels must hold `every_layer`.
     """
     entries = dict(_flatten(_load(path), (), path))
-    names = _listed(entries, NAME_LISTS, "U", names)
-    layers = _listed(entries, LAYER_LISTS, "iu", layers) or every_layer
+    model = _take_model(entries)
+    own_names, own_layers = (
+        _take_list(entries, NAME_LISTS, "U"),
+        _take_list(entries, LAYER_LISTS, "iu"),
+    )
+    axes = own_names or names, own_layers or layers or every_layer
     vectors: Vectors = {}
     for key, array in entries.items():
         place = f"{path}, entry {'/'.join(key)!r}" if key else str(path)
         if array.dtype.kind != "f" or not array.ndim:
             log.warning("%s is no array of real numbers, and is left out.", place)
             continue
-        for (layer, name), vector in _label(key, array, names, layers, place):
+        for (layer, name), vector in _label(key, array, *axes, place):
             label = layer, name or path.stem
             if label in vectors:
                 raise UserError(f"{place} is a second vector for {label[1]!r} at layer {layer}.")
             vectors[label] = vector
     if not vectors:
         raise UserError(f"{path} holds no vectors.")
-    return vectors
+    _require_used("--layers", layers, [layer for layer, _ in vectors], path)
+    _require_used("--names", names, [name for _, name in vectors], path)
+    return vectors, model
+
+
+def _require_used(option: str, given: Sequence[Any] | None, found: list[Any], path: Path) -> None:
+    if given and list(given) != list(dict.fromkeys(found)):
+        own = ", ".join(map(repr, dict.fromkeys(found)))
+        raise UserError(
+            f"{path} labels its own vectors ({own}). Leave out {option}: "
+            "it only says what unlabelled rows are, and neither picks nor renames."
+        )
 
 
 def _load(path: Path) -> Any:
@@ -72,7 +90,7 @@ def _load(path: Path) -> Any:
         if isinstance(error, pickle.UnpicklingError) or "pickle" in str(error):
             raise UserError(
                 f"{path} is damaged or holds pickled objects, which could run code. "
-                "Save plain arrays or tensors, alone or in a dict."
+                "Save arrays with numpy.savez(file, **arrays), or only tensors with torch.save."
             ) from error
         raise UserError(f"Cannot read {path}: {first_line(error)}") from error
 
@@ -106,14 +124,20 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _listed(entries: dict[Key, np.ndarray], keys: Sequence[str], kinds: str, given: Any) -> Any:
-    """The user's labels, or else a list of them in the file, which is taken out of `entries`."""
+def _take_list(entries: dict[Key, np.ndarray], keys: Sequence[str], kinds: str) -> Any:
+    """A list of labels in the file, which is taken out of `entries`."""
     found = [key for key in keys if (key,) in entries and entries[key,].dtype.kind in kinds]
-    lists = [entries.pop((key,)).ravel().tolist() for key in found]
-    return given or next(iter(lists), None)
+    return next(iter([entries.pop((key,)).ravel().tolist() for key in found]), None)
 
 
-def _read_key(key: Key) -> tuple[int | None, str]:
+def _take_model(entries: dict[Key, np.ndarray]) -> str | None:
+    for key, array in entries.items():
+        if key and key[-1].lower() in MODEL_KEYS and array.dtype.kind == "U" and array.size == 1:
+            return str(entries.pop(key).item())
+    return None
+
+
+def _read_key(key: Key, place: str) -> tuple[int | None, str]:
     """The layer and the name in a key such as ("layer_7__calm",) or ("calm", "7")."""
     layer, words = None, []
     for part in key:
@@ -123,6 +147,8 @@ def _read_key(key: Key) -> tuple[int | None, str]:
             words += [part[: found.start()], part[found.end() :]]
         else:
             words.append(part)
+    if len(numbers := [n for part in key for n in NUMBER_IN_KEY.findall(part)]) > 1:
+        raise UserError(f"{place} has {len(numbers)} numbers that could each be its layer.")
     return layer, "/".join(word for word in words if word and word.lower() not in WRAPPERS)
 
 
@@ -130,7 +156,7 @@ def _label(
     key: Key, array: np.ndarray, names: Sequence[str] | None, layers: Sequence[int], place: str
 ) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
     """Take an array as [layer, name, hidden]. An axis with only one label may be missing."""
-    layer, name = _read_key(key)
+    layer, name = _read_key(key, place)
     axes = (layers if layer is None else [layer]), ([name] if name else names or [""])
     sizes = [size for size in array.shape[:-1] if size != 1]
     if sizes != [len(axis) for axis in axes if len(axis) > 1] or not array.size:

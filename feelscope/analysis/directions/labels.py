@@ -45,7 +45,7 @@ class Labels:
         if 0 in self.counts:
             raise UserError(
                 f"Every text of {keys[self.counts.index(0)][0]!r} in {corpus.path} is on a "
-                "held-out topic. Hold out fewer, or give each feeling stories on every topic."
+                "held-out topic. Give each feeling stories on every topic, or check its spelling."
             )
         # One shuffle gives a direction for every name.
         self.shuffles = math.ceil(NULL_DIRECTIONS / len(self.names))

@@ -36,14 +36,20 @@ class Snapshots:
 
     def restore(self, sums: dict[int, Sums], device: torch.device) -> int:
         """Fill a defaultdict of sums, and return how many stories they hold."""
-        if not self.path.is_file():
+        if self._stored_key() != self._key:
             return 0
         with safe_open(self.path, "pt") as file:
-            if file.metadata()["key"] != self._key:
-                return 0
             rows = int(file.metadata()["rows"])
             for key in file.keys():  # noqa: SIM118
                 layer, name = key.split(".")
                 setattr(sums[int(layer)], name, file.get_tensor(key).to(device, copy=True))
                 sums[int(layer)].rows = rows
+        logging.getLogger(__name__).info("Carrying on from the %d texts in %s.", rows, self.path)
         return rows
+
+    def _stored_key(self) -> str | None:
+        try:
+            with safe_open(self.path, "pt") as file:
+                return (file.metadata() or {}).get("key")
+        except (OSError, SafetensorError):  # none yet, or one that was copied in part
+            return None

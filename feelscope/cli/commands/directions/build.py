@@ -15,7 +15,8 @@ from feelscope.cli import options
 @click.option(
     "--neutral",
     type=options.PATH,
-    help="Texts whose tokens are to read 0 ± 1.  [default: the shipped ones]",
+    help="Texts whose tokens are to read 0 ± 1: with a `text` field, or a .txt file with one a "
+    "line.  [default: the shipped ones]",
 )
 @click.option(
     "--method",

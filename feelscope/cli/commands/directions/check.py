@@ -34,8 +34,9 @@ from feelscope.cli import options
 def command(directions: Path, stories: Path | None, **settings: Any) -> None:
     """Score directions on held-out topics, run the positive control, and name the weak ones.
 
-    Only those topics of STORIES that the build never read are scored. If there are none, a copy is
-    rebuilt without a quarter of them. With no STORIES there is no AUC.
+    Only those topics of STORIES that the build never read are scored. If STORIES is the build's
+    corpus and it read them all, a copy is rebuilt without a quarter. With no STORIES there is no
+    AUC.
 
     \b
     Example:

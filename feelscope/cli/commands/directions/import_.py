@@ -33,6 +33,7 @@ def _numbers(_context: object, _option: object, text: str | None) -> list[int] |
     callback=_numbers,
     help="The layers of FILE's rows, in its own counting, if it covers only some and does not say.",
 )
+@click.option("--force", is_flag=True, help="Accept a FILE that names another model.")
 @options.overwrite
 def command(file: Path, out: Path, names: str | None, **settings: Any) -> None:
     """Convert another tool's vectors from .npz, .npy or .pt. No code in FILE is run.
