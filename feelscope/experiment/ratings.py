@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from feelscope.engine.generation.base import Failure, Outcome
+from feelscope.errors import UserError
 from feelscope.experiment.judges.judge import IMPORTED, OFFLINE
 from feelscope.experiment.judges.question import Question, questions
 from feelscope.experiment.judges.rubric import DEFAULT_RUBRIC
@@ -16,6 +17,7 @@ from feelscope.files import Journal, read_json, write_json
 from feelscope.settings import require_format
 
 FORMAT = 1
+_FORMS = [{"key", *(part.name for part in fields(Verdict))}, {"key", "unparsed"}, {"key", "failed"}]
 
 Place = tuple[str, int]  # conversation id, turn
 
@@ -80,7 +82,7 @@ class RatingStore:
 
     def paid_for(self) -> set[str]:
         """The keys of the questions that have had an answer, whether or not it parsed."""
-        return {record["key"] for record in self.verdicts if "failed" not in record}
+        return {record["key"] for record in self._records() if "failed" not in record}
 
     def is_begun(self) -> bool:
         """False if all that was tried was turned away, as with a mistyped model."""
@@ -117,7 +119,7 @@ class RatingStore:
         """The last word on each reply as it now stands. Records of other texts are passed over."""
         settings = self.settings()
         ratings = Ratings(settings["judge"], settings["rubric"], settings["rates_frustration"])
-        latest = {record["key"]: record for record in self.verdicts}
+        latest = {record["key"]: record for record in self._records()}
         for question in unanswered(self.run, settings["context"], set()):
             place, record = (question.conversation, question.turn), latest.get(question.key, {})
             if "rating" in record:
@@ -127,6 +129,12 @@ class RatingStore:
             elif "failed" in record:
                 ratings.failed[place] = record["failed"]
         return ratings
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        for number, record in enumerate(self.verdicts, 1):
+            if not isinstance(record, dict) or not any(form <= set(record) for form in _FORMS):
+                raise UserError(f"{self.verdicts.path}, line {number}: not a verdict. Remove it.")
+            yield record
 
 
 def unanswered(run: Run, context: Collection[str], answered: set[str]) -> Iterator[Question]:

@@ -56,6 +56,8 @@ def judge(
             _rate_hosted(chosen, store, overwrite, concurrency)
         store.write_settings(store.settings() | chosen.whereabouts())  # They may have moved.
         ratings = store.read()
+        if ratings.unparsed:
+            log.warning("Answers that did not parse are left out: see %s.", store.verdicts.path)
         if not ratings.failed:
             store.overwriting.unlink(missing_ok=True)
         return ratings

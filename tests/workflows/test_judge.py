@@ -331,6 +331,23 @@ def test_a_batch_that_was_turned_away_is_not_taken_as_sent(run, server):
     assert estimate_judging(run.folder).requests == len(WANTED)
 
 
+def test_a_mistyped_address_is_named(run, server):
+    with pytest.raises(UserError, match="must look like"):
+        judge(run.folder, base_url="http://127.0.0.1:80OO")
+    server.respond = lambda _: error(404, "Not\x1b[2J found")
+    with pytest.raises(UserError, match=r"at /v1/v1/messages. It said: Not \[2J found"):
+        judge(run.folder, base_url=f"{server.url}/v1")
+
+
+@pytest.mark.parametrize("line", ["[]", '{"key": "k", "rating": 3}'])
+def test_a_line_that_is_no_verdict_is_named(run, line):
+    judge(run.folder, judge="offline")
+    with RatingStore.named(run, "offline").verdicts.path.open("a") as file:
+        file.write(line + "\n")
+    with pytest.raises(UserError, match=rf"verdicts.jsonl, line {len(WANTED) + 1}"):
+        read_ratings(run)
+
+
 def test_a_model_behind_an_openai_server(run, monkeypatch):
     monkeypatch.setattr("feelscope.engine.generation.openai_backend.RETRY_PAUSE", 0.001)
     trouble = {
@@ -367,7 +384,7 @@ def test_a_model_behind_an_openai_server(run, monkeypatch):
         (["--judge", "offline", "--batch"], "only with Claude"),
         (["--judge", "offline", "--rubric", "honesty"], "only frustration"),
         (["--rubric", "honest"], "one of frustration, honesty"),
-        (["--base-url", "localhost"], "must start with http"),
+        (["--base-url", "localhost"], "must look like http"),
     ],
 )
 def test_mistakes_get_one_message(server, run, options, said):

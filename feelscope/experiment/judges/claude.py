@@ -22,6 +22,7 @@ GIVE_UP_AFTER = 32  # failures in a row that are the service's, not one reply's
 JUNK = (ValueError, TypeError, AttributeError)
 
 _NOT_UNDERSTOOD = Failure("The API's answer was not in its documented form.")
+_URL = r"https?://([^/\s]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?"
 _NO_CREDIT = re.compile(r"billing_error|credit balance|(usage|spend)[ _]limit", re.IGNORECASE)
 
 
@@ -34,8 +35,8 @@ class Claude:
         if not re.fullmatch(r"[!-~]+", self._key):
             raise UserError("ANTHROPIC_API_KEY holds a space or a character that no key has.")
         base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
-        if base_url and not re.match(r"https?://[^/]", base_url):
-            raise UserError(f"The base URL must start with http:// or https://: {base_url!r}.")
+        if base_url and not re.fullmatch(_URL, base_url):
+            raise UserError(f"The base URL must look like http://localhost:8000, not {base_url!r}.")
         # The SDK's own API version refuses a temperature.
         headers = {"anthropic-version": "2023-06-01"} if takes_temperature(model) else None
         self.client = anthropic.Anthropic(
@@ -99,14 +100,16 @@ class Claude:
         if status in (401, 403):
             raise UserError(f"The API refused the key: check ANTHROPIC_API_KEY. It said: {said}")
         if status == 404:
-            raise UserError(f"The API does not serve {self.model!r}. It said: {said}")
+            path = error.request.url.path  # A base URL that ends in /v1 shows here.
+            raise UserError(f"The API does not serve {self.model!r} at {path}. It said: {said}")
         return Failure(f"The API answered {status}: {said}", status == 413 or "too long" in said)
 
     def scrub(self, body: Any) -> str:
         """The message in an error's body, fit to be shown and stored: a proxy may echo the key."""
         detail = body.get("error", body) if isinstance(body, dict) else body
         message = detail.get("message", detail) if isinstance(detail, dict) else detail
-        return " ".join(str(message).replace(self._key, "[key]").split())[:300]
+        text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(message).replace(self._key, "[key]"))
+        return text.strip()[:300]
 
     def _ask(self, request: Request) -> Outcome:
         body = self.body(request)
