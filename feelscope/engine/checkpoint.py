@@ -113,8 +113,9 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             "then run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # the Hub's, the network's and the disk's
+        pinned = f" at revision {revision}" if revision else ""
         raise UserError(
-            f"Cannot download the model {name}, and it is not a folder: {first_line(error)}"
+            f"Cannot download the model {name}{pinned}, and it is not a folder: {first_line(error)}"
         ) from error
 
 

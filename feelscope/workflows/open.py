@@ -21,7 +21,7 @@ def open(path: str | Path) -> xarray.Dataset:
     handles = ExitStack()
     raw = handles.enter_context(file.open("rb"))
     stored = handles.enter_context(xarray.open_dataset(raw, engine="h5netcdf", cache=False))
-    dataset = stored.set_coords(list(COLUMNS))
+    dataset = stored.set_coords([name for name in COLUMNS if name in stored])
     dataset.set_close(handles.close)
     return dataset
 

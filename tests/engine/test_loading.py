@@ -130,6 +130,12 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
         Checkpoint("google/gemma-3-27b-it")
 
 
+def test_a_pinned_revision_that_cannot_be_fetched_is_named(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"org/model at revision f{40}"):
+        Checkpoint("org/model", "f" * 40)
+
+
 def test_formats_that_would_give_wrong_numbers_are_refused(monkeypatch):
     with pytest.raises(UserError, match="overflow"):
         choose_dtype("float16")

@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,3 +40,16 @@ def test_export_is_tidy(job, tmp_path, suffix, monkeypatch):
     assert table.conversation.iloc[-1] == ("'=1+1" if suffix == "csv" else "=1+1")
     with pytest.raises(feelscope.UserError, match="--overwrite"):
         feelscope.export(path, out)
+
+
+def test_a_file_from_another_tool_needs_only_the_datasets(job, tmp_path):
+    (path,) = job.project()
+    with h5py.File(path, "r+") as file:
+        file.attrs.clear()
+        file["fingerprint"].dims[0].detach_scale(file["reply"])
+        del file["fingerprint"]
+    with feelscope.open(path) as data:
+        assert data.projections.turn.values.tolist() == [1, 2] * 8
+    assert len(pd.read_csv(feelscope.export(path, tmp_path / "table.csv"))) == 16 * 3 * 4 * 24
+    with pytest.raises(feelscope.UserError, match="--overwrite"):
+        job.project()

@@ -139,3 +139,13 @@ def test_a_state_that_is_not_finite_names_its_layer_and_conversation(job, tmp_pa
     save_file(tensors, Path(model, "model.safetensors"))
     with pytest.raises(UserError, match="layer 2 in conversation 'c0-0'"):
         job.project(model=model, overwrite=True)
+
+
+def test_a_state_that_is_not_finite_is_not_blamed_on_a_neighbour_alone(job, tmp_path):
+    model = make_checkpoint(tmp_path / "model")
+    tensors = load_file(Path(model, "model.safetensors"))
+    tensors["model.embed_tokens.weight"][make_tokenizer().convert_tokens_to_ids("~")] = torch.inf
+    save_file(tensors, Path(model, "model.safetensors"))
+    write_lines(job.source, [chat("sound", "hello", "a"), chat("odd", "a ~ b", "c")])
+    with pytest.raises(UserError, match=r"layer 0 .*'odd'"):
+        job.project(model=model)

@@ -90,7 +90,7 @@ def test_overwriting_with_a_model_that_does_not_load_loses_nothing(job, tmp_path
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_kept_states_need_no_model(job, tmp_path, passes, dtype, caplog):
+def test_kept_states_need_no_model(job, tmp_path, passes, dtype, caplog, monkeypatch):
     caplog.set_level("INFO")
     write_lines(job.source, [*job.records, chat("open", "hello")])
     model = make_checkpoint(tmp_path / "model", "gemma4")
@@ -102,7 +102,8 @@ def test_kept_states_need_no_model(job, tmp_path, passes, dtype, caplog):
     assert f"will take {(16 * 3 + 1) * 4 * HIDDEN * 4 / 1000:.1f} kB" in caplog.text
     shutil.rmtree(model)
     passes.clear()
-    again = read_file(job.project(model=model, directions=new, dtype="auto")[0])
+    monkeypatch.chdir(tmp_path)
+    again = read_file(job.project(model="model", directions=new, dtype="auto")[0])
     assert not passes
     for name, values in fresh.items():
         if name in ("projections", "norms", "null"):
@@ -234,3 +235,13 @@ def test_a_file_that_was_cut_short_is_named_and_can_be_rebuilt(job, passes):
         job.project()
     path.unlink()
     assert job.project()[0].read_bytes() == whole and len(passes) == 8
+
+
+def test_another_source_cannot_displace_kept_states(job, tmp_path):
+    job.project(keep_states=True)
+    before = snapshot(job.out)
+    other = write_lines(tmp_path / "other.jsonl", random_chats(2, seed=1))
+    new = write_directions(tmp_path / "new.safetensors", seed=3)
+    with pytest.raises(UserError, match="states was made from other conversations"):
+        job.project(sources=other, directions=new, keep_states=True)
+    assert snapshot(job.out) == before

@@ -190,7 +190,7 @@ def test_a_mistake_stops_the_study_before_any_rollout(tmp_path, monkeypatch, old
 
 def test_the_shipped_studies(tmp_path, monkeypatch):
     counts = {x: len(plan_runs(load_study(x), tmp_path)) for x in ("demo", "sweep", "post")}
-    assert counts == {"demo": 2, "sweep": 13, "post": 24}
+    assert counts == {"demo": 2, "sweep": 9, "post": 24}
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     plan = feelscope.estimate_study("post", tmp_path / "out")

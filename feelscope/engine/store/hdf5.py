@@ -35,7 +35,7 @@ def open_projections(path: Path) -> Iterator[h5py.File]:
     with path.open("rb") as raw, _parse(raw, path) as file:
         if "projections" not in file:
             raise UserError(f"{path} is not a projections file.")
-        require_format(file.attrs.get("format"), FORMAT, path)
+        require_format(file.attrs.get("format", FORMAT), FORMAT, path)
         yield file
 
 
@@ -48,7 +48,7 @@ def _parse(raw: BinaryIO, path: Path) -> h5py.File:
 
 def stored_settings(path: Path) -> dict[str, Any]:
     with open_projections(path) as file:
-        return json.loads(file.attrs["settings"])
+        return json.loads(file.attrs.get("settings", "{}"))  # another tool's file has none
 
 
 def is_current(path: Path, plan: Plan) -> bool:
@@ -56,7 +56,7 @@ def is_current(path: Path, plan: Plan) -> bool:
     if not path.exists():
         return False
     with open_projections(path) as file:
-        return file.attrs["contents_hash"] == _contents_hash(plan)
+        return file.attrs.get("contents_hash") == _contents_hash(plan)
 
 
 def write_projections(shelf: Shelf, path: Path) -> None:

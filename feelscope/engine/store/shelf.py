@@ -82,7 +82,8 @@ class Shelf:
         try:
             with safe_open(path, "numpy") as file:
                 rows = [Row(*row) for row in json.loads(file.metadata()["rows"])]
-                return Result(rows, {name: file.get_tensor(name) for name in names or file.keys()})
+                wanted = file.keys() if names is None else names
+                return Result(rows, {name: file.get_tensor(name) for name in wanted})
         except SafetensorError as error:
             raise UserError(f"{path} is damaged. Delete it and project again.") from error
 

@@ -144,6 +144,8 @@ class Job:
         return self._growing("tokens", stem, self.layout.tokens(stem), settings, layers)
 
     def _states(self) -> Output:
+        if self.kept and not self._request.overwrite:
+            self._require_no_lost_blocks(self.kept)
         layers = self._request.layers or list(range(self.reader.model_layers))
         return self._growing("states", "", self.layout.states, self._base, layers)
 
@@ -176,10 +178,13 @@ class Job:
                 if (n := self.source.first_lost(file["fingerprint"][:])) is not None:
                     raise self._lost(path, file["conversation"].asstr()[n], file["turn"][n])
         if shelf and not is_current(path, shelf.plan):  # finished blocks that are not merged yet
-            gone = filter(shelf.has, sorted(set(shelf.plan.blocks) - set(self.source.digests)))
-            rows = [row for block in gone for row in shelf.read(block).rows if not row.branch]
-            if (n := self.source.first_lost([row.fingerprint for row in rows])) is not None:
-                raise self._lost(shelf.folder, rows[n].conversation, rows[n].turn)
+            self._require_no_lost_blocks(shelf)
+
+    def _require_no_lost_blocks(self, shelf: Shelf) -> None:
+        gone = filter(shelf.has, sorted(set(shelf.plan.blocks) - set(self.source.digests)))
+        rows = [row for block in gone for row in shelf.read(block, []).rows if not row.branch]
+        if (n := self.source.first_lost([row.fingerprint for row in rows])) is not None:
+            raise self._lost(shelf.folder, rows[n].conversation, rows[n].turn)
 
     def _lost(self, where: Path, conversation: str, turn: int) -> SettingsDiffer:
         return SettingsDiffer(

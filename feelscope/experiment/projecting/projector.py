@@ -26,6 +26,8 @@ from feelscope.experiment.projecting.tokenising import tokenise
 
 log = logging.getLogger(__name__)
 
+NAMED = 20  # conversations in one message
+
 
 @dataclass(frozen=True)
 class Task:
@@ -152,9 +154,14 @@ def reproject(states: Shelf, block: str, probe: Probe, layers: list[int]) -> Res
 
 def _require_finite(broken: np.ndarray, rows: list[Row]) -> None:
     if broken.any():
-        layer, number = np.argwhere(broken.T)[0]
+        layer = broken.any(axis=0).argmax()
+        first, *rest = (rows[number] for number in np.flatnonzero(broken[:, layer]))
+        # Masked attention multiplies by zero, so a NaN also reaches the rows packed beside it.
+        others = sorted({row.conversation for row in rest} - {first.conversation})
+        names = ", ".join(map(repr, others[:NAMED])) + " and more" * (len(others) > NAMED)
+        also = f", and in those read with it: {names}" if others else ""
         raise UserError(
             f"The state is not finite at layer {layer} in conversation "
-            f"{rows[number].conversation!r}, turn {rows[number].turn}. "
+            f"{first.conversation!r}, turn {first.turn}{also}. "
             "The weights may be damaged, or the steering too strong."
         )

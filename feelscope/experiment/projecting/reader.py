@@ -79,14 +79,15 @@ def choose_reader(name: str, dtype: str, source: Source, stored: list[dict[str, 
     """`stored` are the settings of earlier work in the output folder. Where it was done by this
     model, its revision and (for `auto`) its dtype carry on, whatever is current by now."""
     name = canonical_name(name)
-    earlier = next((settings for settings in stored if settings["model"] == name), None)
+    names = name, str(Path(name).expanduser().resolve())  # a folder that is gone has both
+    earlier = next((settings for settings in stored if settings.get("model") in names), None)
     if earlier and not any(Path(name).glob("*.safetensors")):  # a Hub model, or gone weights
-        known = earlier | {"location": name}
+        known: dict[str, Any] = earlier | {"location": earlier["model"]}
         reader = Reader(**{field.name: known[field.name] for field in fields(Reader)})
     else:
         reader = _describe_for(source, name, dtype)
         # The same weights in a folder that was moved or copied are the same reader.
-        earlier = earlier or next((x for x in stored if x["revision"] == reader.revision), None)
+        earlier = earlier or next((x for x in stored if x.get("revision") == reader.revision), None)
     if earlier:
         dtype = choose_dtype(earlier["dtype"] if dtype == "auto" else dtype)
         reader = replace(reader, model=earlier["model"], dtype=dtype)
