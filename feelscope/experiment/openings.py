@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from feelscope.errors import UserError
 from feelscope.experiment.conversations import Message
-from feelscope.experiment.records import Record, read_records, text_of
+from feelscope.experiment.records import Record, read_lines, read_records, text_of
 from feelscope.experiment.run import Run
 from feelscope.experiment.transcripts import MESSAGE_KEYS, parse_conversation, read_conversations
 
@@ -23,10 +23,7 @@ class Lead(NamedTuple):
 def read_prompts(path: Path) -> tuple[str, ...]:
     """The lines of a .txt file, or one prompt from each record of any other."""
     if path.suffix.lower() == ".txt":
-        try:
-            texts = path.read_text("utf-8-sig").split("\n")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
+        texts = list(read_lines(path))
     else:
         texts = [_prompt(record, place) for place, record in read_records(path)]
     if not (prompts := tuple(filter(None, map(str.strip, texts)))):

@@ -1,4 +1,4 @@
-"""Reading records from JSON Lines, JSON or CSV, plain or gzipped."""
+"""Reading lines, and records from JSON Lines, JSON or CSV, plain or gzipped."""
 
 import csv
 import gzip
@@ -23,13 +23,18 @@ def read_records(path: Path, *, growing: bool = False) -> Iterator[tuple[str, Re
 
     `growing` ignores a torn last line, which a running or killed writer leaves.
     """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    lines = read_lines(path, growing=growing)
+    return _table(lines, path) if is_table else _json(lines, path)
+
+
+def read_lines(path: Path, *, growing: bool = False) -> Iterator[str]:
+    """The lines of a UTF-8 file, with their endings."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         # Bad bytes become surrogates here, so that `_lines` can name their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            lines = _lines(file, path, growing)
-            yield from _table(lines, path) if is_table else _json(lines, path)
+            yield from _lines(file, path, growing)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read {path}: {reason}.") from error

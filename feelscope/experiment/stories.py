@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feelscope.errors import UserError
-from feelscope.experiment.records import Record, read_records, text_of
+from feelscope.experiment.records import Record, read_lines, read_records, text_of
 from feelscope.files import digest
 from feelscope.resources import DATA
 
@@ -61,15 +61,11 @@ def _records(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _plain_lines(path: Path) -> Iterator[tuple[str, Record]]:
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.lstrip().startswith(('{"', "[{")):
-                    raise UserError(f"{path}, line {number} is JSON. Name the file .jsonl.")
-                if line.strip():
-                    yield f"{path}, line {number}", {"text": line}
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    for number, line in enumerate(read_lines(path), 1):
+        if line.lstrip().startswith(('{"', "[{")):
+            raise UserError(f"{path}, line {number} is JSON. Name the file .jsonl.")
+        if line.strip():
+            yield f"{path}, line {number}", {"text": line}
 
 
 class Corpus:

@@ -8,6 +8,7 @@ from typing import Any
 
 from feelscope.engine.generation.base import Failure, Outcome, Reply, Request, Sampling
 from feelscope.errors import UserError
+from feelscope.experiment.records import read_lines
 from feelscope.files import Journal, digest, read_toml
 from feelscope.progress import progress
 from feelscope.resources import DATA
@@ -47,10 +48,7 @@ def read_list(given: str | Path | Sequence[str], what: str) -> list[str]:
             raise UserError(f"There is no file {str(given)!r} to read {what} from, one a line.")
         if Path(given).stat().st_size > MAX_LIST_BYTES:
             raise UserError(f"{given} is over the limit of 1 MiB for a list of {what}.")
-        try:
-            given = Path(given).read_text("utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise UserError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
+        given = list(read_lines(Path(given)))
     items = (" ".join(item.split()) for item in given)
     distinct = list({item.lower(): item for item in items if item}.values())
     if not distinct:

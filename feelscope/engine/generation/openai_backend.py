@@ -13,24 +13,22 @@ from urllib.parse import urlsplit
 import openai
 
 from feelscope.engine.generation.base import Backend, Failure, Outcome, Reply, Request
+from feelscope.engine.generation.hosted import GIVE_UP_AFTER, RETRIES, check_url, error_message
 from feelscope.errors import UserError
 
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
 OPENROUTER = "https://openrouter.ai/api/v1"
-RETRIES = 4
 RETRY_PAUSE = 0.5  # seconds, doubled each time; only for failures that the SDK cannot see
 TIMEOUT = 1800  # seconds: 8,192 tokens from a slow provider outlast the SDK's ten minutes
-GIVE_UP_AFTER = 32  # failures in a row
 CONTEXT_ERROR = re.compile(r"context[ _](length|window|size)|max_model_len", re.IGNORECASE)
 
 
 def server_url(base_url: str | None) -> str:
     """The server that is meant: the given one, else $OPENAI_BASE_URL, else OpenRouter."""
     url = (base_url or os.environ.get("OPENAI_BASE_URL") or OPENROUTER).rstrip("/")
-    if not re.fullmatch(r"https?://([^/\s]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", url):
-        raise UserError(f"The base URL must look like http://localhost:8000/v1, but is {url!r}.")
+    check_url(url, "http://localhost:8000/v1")
     return url
 
 
@@ -38,9 +36,7 @@ class ServerError(Exception):
     """An error that the server reported, by HTTP status or inside the body of a 200."""
 
     def __init__(self, status: Any, detail: Any, *, in_body: bool) -> None:
-        message = detail.get("message", detail) if isinstance(detail, dict) else detail
-        super().__init__(" ".join(str(message).split()))
-        self.status, self.in_body = str(status), in_body
+        self.status, self.detail, self.in_body = str(status), detail, in_body
         self.out_of_credit = self.status == "402" or "insufficient_quota" in str(detail)
         self.over_context = self.status == "400" and bool(CONTEXT_ERROR.search(str(detail)))
 
@@ -140,7 +136,7 @@ class OpenAIBackend(Backend):
 
     def _failure(self, error: ServerError) -> Failure:
         """Describe the error, or raise it if every other request would meet it too."""
-        said = (str(error).replace(self._key, "[key]") if self._key else str(error))[:300]
+        said = error_message(error.detail, self._key)
         if error.status == "401":
             raise UserError(f"{self.url} refused the key: check {self._key_name}. It said: {said}")
         if error.out_of_credit:

@@ -15,8 +15,9 @@ import anthropic
 import httpx2  # The SDK's HTTP library, whose errors it lets through while results stream.
 
 from feelscope.engine.generation.base import Failure, Outcome
+from feelscope.engine.generation.hosted import RETRIES
 from feelscope.errors import UserError
-from feelscope.experiment.judges.claude import JUNK, RETRIES, Claude, read_message
+from feelscope.experiment.judges.claude import JUNK, Claude, read_message
 from feelscope.experiment.judges.judge import Judge
 from feelscope.experiment.judges.question import Question
 from feelscope.experiment.ratings import RatingStore

@@ -11,18 +11,16 @@ from typing import Any, TypeVar
 import anthropic
 
 from feelscope.engine.generation.base import Failure, Outcome, Reply, Request
+from feelscope.engine.generation.hosted import GIVE_UP_AFTER, RETRIES, check_url, error_message
 from feelscope.errors import UserError
 from feelscope.experiment.judges.judge import takes_temperature
 
 T = TypeVar("T")
 
-RETRIES = 4
-GIVE_UP_AFTER = 32  # failures in a row that are the service's, not one reply's
 # The SDK does not validate bodies, so junk in a 200 shows as one of these when it is read.
 JUNK = (ValueError, TypeError, AttributeError)
 
 _NOT_UNDERSTOOD = Failure("The API's answer was not in its documented form.")
-_URL = r"https?://([^/\s]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?"
 _NO_CREDIT = re.compile(r"billing_error|credit balance|(usage|spend)[ _]limit", re.IGNORECASE)
 
 
@@ -35,8 +33,8 @@ class Claude:
         if not re.fullmatch(r"[!-~]+", self._key):
             raise UserError("ANTHROPIC_API_KEY holds a space or a character that no key has.")
         base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
-        if base_url and not re.fullmatch(_URL, base_url):
-            raise UserError(f"The base URL must look like http://localhost:8000, not {base_url!r}.")
+        if base_url:
+            check_url(base_url, "http://localhost:8000")
         # The SDK's own API version refuses a temperature.
         headers = {"anthropic-version": "2023-06-01"} if takes_temperature(model) else None
         self.client = anthropic.Anthropic(
@@ -105,11 +103,7 @@ class Claude:
         return Failure(f"The API answered {status}: {said}", status == 413 or "too long" in said)
 
     def scrub(self, body: Any) -> str:
-        """The message in an error's body, fit to be shown and stored: a proxy may echo the key."""
-        detail = body.get("error", body) if isinstance(body, dict) else body
-        message = detail.get("message", detail) if isinstance(detail, dict) else detail
-        text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(message).replace(self._key, "[key]"))
-        return text.strip()[:300]
+        return error_message(body, self._key)
 
     def _ask(self, request: Request) -> Outcome:
         body = self.body(request)

@@ -83,6 +83,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_reply(answer):
     ("answer", "message"),
     [
         (error(401, "bad key sk-secret"), r"check OPENAI_API_KEY.*bad key \[key\]"),
+        (error(401, "\x1b[2Jbad\nkey"), r"It said: \[2Jbad key"),
         (error(402, "top up"), "out of credit"),
         (error(402, "top up", status=200), "out of credit"),
         (error(404, "unknown model"), "does not serve 'some/model'"),
