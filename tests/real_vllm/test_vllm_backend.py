@@ -49,6 +49,12 @@ def test_steering_equals_a_plain_hook_without_a_restart(tmp_path, engine_args, f
         assert backend.engine is engine
 
 
+def test_the_users_engine_arguments_cannot_switch_steering_off(tmp_path, engine_args):
+    folder = model_folder(tmp_path, "llama")
+    with start(folder, engine_args | {"additional_config": {"mine": 1}}, NO_CHANGE) as backend:
+        check_greedy(backend, folder, [("add", "desperate", 1, 0.6)], cap=6)
+
+
 def test_steering_survives_compilation_and_its_cache(tmp_path, engine_args, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     folder, compiled = model_folder(tmp_path, "gemma3"), engine_args | {"enforce_eager": False}

@@ -100,13 +100,14 @@ class VllmBackend(LocalBackend):
             "enable_prefix_caching": True,
             "max_model_len": -1,  # the model's context, or as much of it as the memory holds
             "disable_log_stats": True,
-        }
+        } | self._engine_args
         if self._slots:
             # additional_config is part of the key of vLLM's compile cache; worker_cls is not.
             hooks = {"feelscope_slots": sorted(map(list, self._slots.items()))}
-            arguments |= {"worker_cls": STEERED_WORKER, "additional_config": hooks}
+            arguments["additional_config"] = (arguments.get("additional_config") or {}) | hooks
+            arguments.setdefault("worker_cls", STEERED_WORKER)
         try:
-            self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments | self._engine_args))
+            self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         except (TypeError, ValueError, RuntimeError) as error:
             message = f"vLLM cannot start {self.checkpoint.name}: {first_line(error)}"
             raise UserError(message) from error
