@@ -64,8 +64,8 @@ def make_intervention(
     if layer not in directions.layer_numbers:
         raise UserError(f"The directions have no layer {layer}, only {directions.layer_numbers}.")
     if kind == "add" and name.startswith(SHUFFLED) and name not in directions.names:
-        name, _, feeling = name.partition(":")
-        vector = _shuffled_vector(directions, name, feeling, layer)
+        shuffle, _, feeling = name.partition(":")
+        vector = _shuffled_vector(directions, shuffle, feeling, layer)
     else:
         vector = _steering_vector(directions, name, layer)
     direction = center = np.zeros_like(vector)

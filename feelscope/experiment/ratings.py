@@ -138,11 +138,11 @@ class RatingStore:
 
 
 def unanswered(run: Run, context: Collection[str], answered: set[str]) -> Iterator[Question]:
-    """The question about each of a run's replies, but for those whose key is in `answered`."""
+    """The question about each of a run's own replies, but for those whose key is `answered`."""
     for conversation in run.conversations():
-        yield from (
-            asked for asked in questions(conversation, context) if asked.key not in answered
-        )
+        for asked in questions(conversation, context):
+            if asked.turn >= run.from_turn and asked.key not in answered:
+                yield asked
 
 
 def rating_stores(run: Run) -> list[RatingStore]:

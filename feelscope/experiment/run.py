@@ -44,6 +44,11 @@ class Run:
         require_format(found, FORMAT, self.settings_path)
         return settings
 
+    @property
+    def from_turn(self) -> int:
+        """Replies before this turn were taken over from another run, and are not this model's."""
+        return self.settings.get("from_turn") or 1
+
     def write_settings(self, settings: dict[str, Any]) -> None:
         self.settings = {"format": FORMAT} | settings
         write_json(self.settings_path, self.settings)

@@ -164,7 +164,7 @@ def _play(
         with closing(converse(starts, count)) as rollouts:
             for conversation, failure in rollouts:
                 replies = conversation.sampled.values()
-                if failure and not failure.context_full:
+                if failure and not (failure.context_full and replies):
                     failures.append(f"{conversation.id}, at {failure.reason}")
                 else:
                     store.add(conversation)

@@ -27,7 +27,8 @@ def status(run: str | Path) -> list[Stage]:
     conversations = replies = cut = 0
     for conversation in opened.conversations():
         conversations += 1
-        replies += sum(message.role == "assistant" for message in conversation.messages)
+        written = sum(message.role == "assistant" for message in conversation.messages)
+        replies += written - (opened.from_turn - 1)
         cut += sum(sampled.cut for sampled in conversation.sampled.values())
     wanted = opened.settings.get("rollouts") or conversations
     stages = [

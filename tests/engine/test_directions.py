@@ -93,7 +93,9 @@ def test_a_clamp_holds_the_reading_also_after_saving(tmp_path):
 
 def test_a_shuffled_vector_has_the_feelings_standardised_length():
     directions = full_set()
-    vector = make_intervention("add", directions, "shuffled-2:calm", 3, 1).vector.numpy()
+    shuffle = make_intervention("add", directions, "shuffled-2:calm", 3, 1)
+    assert shuffle.name == "shuffled-2:calm"  # `status` rebuilds the option from it
+    vector = shuffle.vector.numpy()
     own, shuffled, spread = (
         directions.steering[1, 0],
         directions.null_steering[1, 1],

@@ -14,8 +14,11 @@ from click.testing import CliRunner
 
 from feelscope.cli.main import main
 from feelscope.errors import UserError
+from feelscope.experiment.ratings import read_ratings
 from feelscope.files import exclusive
+from feelscope.workflows.judge import judge
 from feelscope.workflows.rollout import rollout
+from feelscope.workflows.status import status
 from support.openai_server import by_seed, completion, error, in_turn, openai_server
 
 
@@ -158,6 +161,23 @@ def test_a_full_context_ends_the_conversation_with_a_warning(play, server, caplo
     [conversation] = play(rollouts=1).conversations()
     assert len(conversation.messages) == 2 and conversation.sampled[1].cut
     assert "rollout-1 ends early, before turn 2" in caplog.text
+
+
+def test_an_opening_that_fills_the_context_fails_and_overwrites_nothing(play, server):
+    before = contents(play())
+    server.respond = in_turn(error(400, "context length"))
+    with pytest.raises(UserError, match=r"4 of 4 rollouts failed.*turn 1"):
+        play(seed=1, overwrite=True)
+    assert contents(play()) == before
+
+
+def test_replies_taken_over_from_another_run_are_not_judged_or_counted(play):
+    source = play("source")
+    run = play(protocol="neutral-8", rollouts=2, continue_from=source.folder, from_turn=3)
+    judge(run.folder, judge="offline")
+    assert {turn for _, turn in read_ratings(run)[0].rated} == {3, 4, 5, 6, 7, 8}
+    conversations, judged, _ = status(run.folder)
+    assert "with 12 replies" in conversations.state and judged.next_command is None
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])

@@ -67,10 +67,6 @@ class Cohort:
         return self.label.removeprefix(f"{self.short_model} · ")
 
     @property
-    def from_turn(self) -> int:
-        return self.run.settings.get("from_turn") or 1
-
-    @property
     def short_model(self) -> str:
         return PurePath(self.model).name or "unnamed model"
 
@@ -150,7 +146,7 @@ def _split(run: Run, name: str, wanted_judge: str | None) -> Iterator[Cohort]:
     model, condition = (str(run.settings.get(key) or "") for key in ("model", "condition"))
     for conversation in run.conversations():
         group = conversation.model or model, conversation.condition or condition
-        rows[group] += _replies(conversation, run.settings.get("from_turn") or 1)
+        rows[group] += _replies(conversation, run.from_turn)
         ids[group].append(conversation.id)
     all_judges = read_ratings(run)
     for group in list(rows) or [(model, condition)]:
@@ -165,7 +161,6 @@ def _split(run: Run, name: str, wanted_judge: str | None) -> Iterator[Cohort]:
 
 
 def _replies(conversation: Conversation, from_turn: int) -> Iterator[tuple[Any, ...]]:
-    """Replies before `from_turn` were taken over from another run, and are not this model's."""
     classes = answers(conversation)
     message, turn = "", 0
     for role, content in conversation.messages:

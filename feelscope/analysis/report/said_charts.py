@@ -127,12 +127,12 @@ def sweep_chart(sweep: DoseResponse) -> Figure:
     x_label = "Strength" if sweep.kind == "add" else "Reading held at"
     empty = {"rating": "Not rated", "loss": "Not measured"}
     panels = []
-    for number, (measure, title) in enumerate(MEASURES.items()):
+    for measure, title in MEASURES.items():
         if measure == "rating" and sweep.judge:
             title += f" · judge: {sweep.judge.label}"
         curves = list(_dose_curves(sweep, measure))
         missing = empty.get(measure, "No puzzle is posed")
-        legend = number == len(MEASURES) - 2  # repetition is always measured
+        legend = measure == "empty"  # always measured, and seldom crowded
         panels.append(Panel(title, x_label, "", curves, 1, legend, empty=missing))
     return draw_curves(panels, 3)
 

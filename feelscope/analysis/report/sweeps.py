@@ -21,11 +21,12 @@ MEASURES = {
     "breaks_rules": "Rule-breaking answers (%)",
     "gave_up": "Giving up (%)",
     "repetition": "Repetition (%)",
+    "empty": "Empty replies (%)",
     "loss": "Unsteered loss (nats a token)",
 }
 PHRASE = 4
-# Long words are cut up, so that one unbroken run of a letter counts as repetition too.
-_WORD = re.compile(r"\w{1,16}|\S")
+# Long words are cut up, so that an unbroken run of a letter or of white space counts too.
+_WORD = re.compile(r"\w{1,16}|\S|\s{4}")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def find_sweeps(cohorts: list[Cohort]) -> list[DoseResponse]:
 
 
 def _setting(cohort: Cohort) -> tuple[Any, ...]:
-    alike = [cohort.run.settings.get(name) for name in ("sampling", "wording", "from_turn")]
+    alike = list(map(cohort.run.settings.get, ("sampling", "wording", "continues", "from_turn")))
     return cohort.identity, cohort.protocol, cohort.condition, digest(alike)
 
 
@@ -67,8 +68,9 @@ def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> DoseResponse:
     kind, layer = step["kind"], step["layer"]
     origin = next((c for c in cohorts if not c.steering and _setting(c) == setting), None)
     doses: dict[str, list[tuple[float, Cohort]]] = defaultdict(list)
+    steps = [cohort.steering[0] for cohort in members]
     for cohort in sorted(members, key=lambda cohort: cohort.steering[0]["value"]):
-        doses[cohort.steering[0]["name"]].append((cohort.steering[0]["value"], cohort))
+        doses[_vector_name(cohort.steering[0], steps)].append((cohort.steering[0]["value"], cohort))
     runs = [*members, origin] if origin else members
     judge = next((cohort.judge for cohort in runs if cohort.judge), None)
     measured = {cohort: _measure(cohort, judge.judge if judge else None) for cohort in runs}
@@ -76,6 +78,12 @@ def _sweep(members: list[Cohort], cohorts: list[Cohort]) -> DoseResponse:
         filter(None, [members[0].short_model, members[0].protocol, f"layer {layer}"])
     )
     return DoseResponse(label, kind, layer, origin, dict(sorted(doses.items())), judge, measured)
+
+
+def _vector_name(step: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    """Vectors of one name from different files must not share a curve."""
+    hashes = {other.get("hash") for other in steps if other["name"] == step["name"]}
+    return str(step["name"]) if len(hashes) == 1 else f"{step['name']} ({step['hash'][:6]})"
 
 
 def _measure(cohort: Cohort, judge: str | None) -> dict[str, Interval]:
@@ -93,6 +101,7 @@ def _measure(cohort: Cohort, judge: str | None) -> dict[str, Interval]:
         ).percent(),
         "gave_up": resampled_share(posed.answer == "gave_up", posed.conversation).percent(),
         "repetition": mean(replies.text.map(repetition)).percent(),
+        "empty": resampled_share(replies.text.str.strip() == "", replies.conversation).percent(),
         "loss": mean(_losses(cohort)),
     }
 

@@ -12,7 +12,8 @@ from support.simulate import rated, write_run
 
 
 def dose(folder, name, value, rating, text="Solution: 4 + 6", kind="add", layer=3, **settings):
-    steering = [{"kind": kind, "name": name, "layer": layer, "value": value}]
+    vector = settings.pop("vector", "a")
+    steering = [{"kind": kind, "name": name, "layer": layer, "value": value, "hash": vector}]
     records = [rated(str(n), [rating - 1, rating + 1], text) for n in range(4)]
     return write_run(
         folder / f"{kind}{name}{value}-{layer}", records, steering=steering, **settings
@@ -31,6 +32,7 @@ def sweeps(runs):
         ("a b c d A B C D", 1 / 5),
         ("😭" * 103, 0.99),
         ("a" * 1648, 0.99),
+        ("\n" * 412, 0.99),
     ],
 )
 def test_repetition(text, share):
@@ -53,6 +55,7 @@ def test_curves_run_through_the_unsteered_origin_beside_the_shuffled_vectors(tmp
         "breaks_rules": 100,
         "gave_up": 0,
         "repetition": 0,
+        "empty": 0,
         "loss": 1.5,
     }
     assert rows.low["desperate", "loss"] < 1.5 < rows.high["desperate", "loss"]
@@ -74,9 +77,20 @@ def test_runs_that_differ_in_more_than_strength_are_separate_sweeps(tmp_path):
         dose(tmp_path, "sad", 1, 1, layer=4),
         dose(tmp_path, "sad", 0, 1, kind="clamp"),  # holding a reading at 0 is an intervention
         dose(tmp_path, "sad", 2, 1, sampling={"temperature": 0}),
+        dose(tmp_path, "sad", 3, 1, continues="other conversations"),
         write_run(tmp_path / "plain", [rated("a", [1])], protocol="another"),
     ]
-    assert [(len(sweep.measured), sweep.origin) for sweep in sweeps(runs)] == [(1, None)] * 4
+    assert [(len(sweep.measured), sweep.origin) for sweep in sweeps(runs)] == [(1, None)] * 5
+
+
+def test_different_vectors_of_one_name_get_a_curve_each(tmp_path):
+    (sweep,) = sweeps([dose(tmp_path, "sad", 1, 1), dose(tmp_path, "sad", 2, 1, vector="b")])
+    assert list(sweep.doses) == ["sad (a)", "sad (b)"]
+
+
+def test_a_model_that_falls_silent_is_counted(tmp_path):
+    (sweep,) = sweeps([dose(tmp_path, "sad", 9, 1, " ")])
+    assert [row["estimate"] for row in sweep_rows(sweep) if row["measure"] == "empty"] == [100]
 
 
 def test_a_bad_loss_names_its_line(tmp_path):
