@@ -73,7 +73,9 @@ class Directions:
             return
         raise UserError(f"{where} has directions of shape {list(shape)}, but {problem}.")
 
-    def require_model(self, model: str, revision: str, where: object) -> None:
+    def require_model(
+        self, model: str, revision: str, where: object, remedy: str = "Pass --force"
+    ) -> None:
         """Refuse a set that says it was made for another model. A copy of a Hub model in a folder
         of the same name counts as that model."""
         made_for, made_at = self.metadata.get("model"), self.metadata.get("revision", "")
@@ -83,7 +85,7 @@ class Directions:
         if both_local or Path(made_for).name.casefold() != Path(model).name.casefold():
             now = "the weights that are there now" if made_for == model else model
             raise UserError(
-                f"{where} was made for {made_for}, not for {now}. Pass --force to use it anyway."
+                f"{where} was made for {made_for}, not for {now}. {remedy} to use it anyway."
             )
 
     def save(self, path: Path) -> None:

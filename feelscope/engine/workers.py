@@ -4,9 +4,11 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from logging.handlers import QueueHandler
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from feelscope.errors import UserError, first_line, install_command
@@ -16,6 +18,10 @@ log = logging.getLogger(__name__)
 Task = TypeVar("Task")
 Load = Callable[[], Callable[[Any], Any]]
 MAX_DEATHS = 3  # in a row, for each worker
+NO_GPU_HERE = (
+    "The workers have GPUs, but `auto` chooses for this machine, which has none. "
+    "Set the dtype, and for rollouts the back end, or run this on a node with a GPU."
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,12 @@ class Workers:
         """Each worker calls `load()` once, and then what it returned on up to `threads` tasks at a
         time. The pool is handed over once one worker has loaded, so load errors come first."""
         from feelscope.engine.cluster import connected
+        from feelscope.engine.device import default_device
 
         with connected(self.address, self.count) as cluster:
+            if cluster.gpus_each and default_device().type != "cuda":
+                log.warning(NO_GPU_HERE)
+            log.info("Waiting for the first of %d workers.", cluster.workers)
             pool = Pool(load, cluster.workers, cluster.gpus_each, threads)
             try:
                 pool.wait_for_one()
@@ -60,16 +70,26 @@ class Workers:
 
 
 class Replica:
-    """Runs inside a worker."""
+    """Runs inside a worker, whose output nobody sees. So each call also returns its warnings."""
 
-    def load(self, load: Load, neighbours: int) -> None:
+    def load(self, load: Load, neighbours: int) -> tuple[None, list[str]]:
         import torch
 
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // neighbours))
+        self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("feelscope").addHandler(QueueHandler(self._records))
         self._run = load()
+        return None, self._warnings()
 
-    def run(self, task: Any) -> Any:
-        return self._run(task)
+    def run(self, task: Any) -> tuple[Any, list[str]]:
+        return self._run(task), self._warnings()
+
+    def _warnings(self) -> list[str]:
+        said = []
+        with suppress(Empty):
+            while True:
+                said.append(self._records.get_nowait().getMessage())
+        return said
 
 
 class Pool:
@@ -121,7 +141,7 @@ class Pool:
         (call,), _ = self._ray.wait(list(self._busy))
         actor, held = self._busy.pop(call)
         try:
-            result = self._ray.get(call)
+            result, warnings = self._ray.get(call)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None
@@ -130,6 +150,8 @@ class Pool:
             self._redo.extend(held)
             self._replace(actor, error)
             return []
+        for warning in warnings:
+            log.warning("%s", warning)
         if actor in self._actors:
             self._free.extend([actor] * (1 if held else self._threads))
         if held:

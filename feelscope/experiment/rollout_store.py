@@ -24,7 +24,7 @@ from feelscope.settings import differences, require_same
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
-FREE_SETTINGS = ("rollouts", "base_url")  # recorded, but allowed to change
+FREE_SETTINGS = ("rollouts", "base_url", "reader")  # recorded, but allowed to change
 
 
 class RolloutStore:
@@ -45,7 +45,8 @@ class RolloutStore:
         numbers = np.zeros(0, int) if self._outdated else self._index()[0]
         wanted = settings["rollouts"]
         self.missing = np.setdiff1d(np.arange(1, wanted + 1), numbers)
-        self._settings = settings | {"rollouts": wanted + int((numbers > wanted).sum())}
+        kept = {} if self._outdated else stored  # `reader` need not be given again
+        self._settings = kept | settings | {"rollouts": wanted + int((numbers > wanted).sum())}
         if not self._outdated:
             self._write_settings()
 

@@ -10,9 +10,10 @@ from feelscope.analysis.directions.building import Build
 from feelscope.analysis.directions.extractor import Encoder, Loader
 from feelscope.analysis.directions.snapshots import Snapshots
 from feelscope.engine.architecture import read_architecture
-from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.checkpoint import Checkpoint, canonical_name
 from feelscope.engine.device import choose_dtype
 from feelscope.engine.directions import Directions
+from feelscope.engine.shrinking import shrinks_packs
 from feelscope.errors import UserError
 from feelscope.experiment.stories import DEFAULT_NEUTRAL, UNTITLED, Corpus, neutral_hash
 from feelscope.files import digest, exclusive
@@ -23,6 +24,7 @@ FEW_TEXTS = 4
 log = logging.getLogger(__name__)
 
 
+@shrinks_packs
 def build_directions(
     stories: str | Path,
     *,
@@ -47,7 +49,10 @@ def build_directions(
         raise UserError(f"--out must name a new file, such as feelings.safetensors, not {out}.")
     topics, _ = corpus.split(hold_out, seed)
     texts = {"corpus": corpus.hash, "neutral": neutral_hash(neutral)}
-    checkpoint = Checkpoint(model)
+    # A finished set stands, whatever the Hub holds by now and whichever machine asks.
+    earlier = _load(out).metadata if out.exists() and not overwrite else {}
+    same_model = earlier.get("model") == canonical_name(model)
+    checkpoint = Checkpoint(model, earlier.get("revision") if same_model else None)
     depth = len(read_architecture(checkpoint.config).layers)
     layer = two_thirds(depth) if primary_layer is None else primary_layer
     if not 0 <= layer < depth:
@@ -55,7 +60,7 @@ def build_directions(
     settings = texts | {
         "model": checkpoint.name,
         "revision": checkpoint.revision,
-        "dtype": choose_dtype(dtype),
+        "dtype": choose_dtype(earlier.get("dtype", dtype) if dtype == "auto" else dtype),
         "method": method,
         "hold_out": str(hold_out),
         "seed": str(seed),
@@ -95,11 +100,15 @@ def _warn_of_gaps(corpus: Corpus) -> None:
         )
 
 
-def _stored(out: Path, settings: dict[str, str]) -> Directions:
+def _load(out: Path) -> Directions:
     try:
-        stored = Directions.load(out)
+        return Directions.load(out)
     except UserError:
         raise UserError(f"{out} exists and holds no directions. --overwrite replaces it.") from None
+
+
+def _stored(out: Path, settings: dict[str, str]) -> Directions:
+    stored = _load(out)
     require_same(stored.metadata | {"primary_layer": str(stored.primary_layer)}, settings, out)
     log.info("%s is already built with these settings.", out)
     return stored

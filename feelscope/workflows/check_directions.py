@@ -16,6 +16,7 @@ from feelscope.analysis.directions.held_out import plan_trial
 from feelscope.analysis.directions.histories import control_prompts
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
+from feelscope.engine.shrinking import shrinks_packs
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
 from feelscope.experiment.run import Run
@@ -27,6 +28,7 @@ from feelscope.workflows.positive_control import stored_control
 NOT_SCORED = "No stories were given, so nothing was scored, and a weak direction may go unnoticed."
 
 
+@shrinks_packs
 def check_directions(
     directions: str | Path,
     stories: str | Path | None = None,

@@ -37,7 +37,7 @@ def rollout_command(run: Run) -> str:
         "--prefill": prefill,
         "--vllm-args": settings.get("vllm_args") and json.dumps(settings["vllm_args"]),
     }
-    for key in ("backend", "dtype", "base_url", "provider"):
+    for key in ("backend", "dtype", "base_url", "provider", "reader"):
         options[f"--{key.replace('_', '-')}"] = settings.get(key)
     if settings.get("continues"):
         options |= {"--continue-from": "SOURCE", "--from-turn": settings["from_turn"]}

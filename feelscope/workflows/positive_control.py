@@ -10,11 +10,13 @@ from feelscope.analysis.directions.measuring import measure_control
 from feelscope.analysis.positive_control import Control, read_control, write_control
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
+from feelscope.engine.shrinking import shrinks_packs
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
 from feelscope.files import Paths, as_paths
 
 
+@shrinks_packs
 def positive_control(
     projection_files: Paths,
     directions: str | Path,

@@ -1,6 +1,5 @@
 """`feelscope report`: from runs to one page, its tables and its figures."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from feelscope.analysis.report.analysis import analyse
 from feelscope.analysis.report.page import write_report
 from feelscope.analysis.report.views import Choices
 from feelscope.errors import UserError
-from feelscope.files import exclusive
+from feelscope.files import Paths, as_paths, exclusive
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Report:
 
 
 def report(
-    runs: str | Path | Sequence[str | Path],
+    runs: Paths,
     out: str | Path,
     *,
     judge: str | None = None,
@@ -28,22 +27,24 @@ def report(
     direction: str | None = None,
     position: str = "prompt_end",
     layer: int | None = None,
+    projections: Paths | None = None,
 ) -> Report:
     """Write the report on some run folders into `out`, replacing any earlier one.
 
     `judge`, `reader` and `directions` choose among what the runs hold. `direction`, `position`,
     `layer` and `control` declare the primary test. `control` names a protocol, condition or run,
-    or is "what-if".
+    or is "what-if". `projections` leaves out all of the runs' HDF5 files but these.
     """
-    folders = [Path(runs)] if isinstance(runs, str | Path) else [Path(run) for run in runs]
-    out = Path(out)
+    folders, out = as_paths(runs), Path(out)
     if not folders:
         raise UserError("A report needs at least one run.")
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. A report is a folder: choose another --out.")
     # The directions may be named by their file, as they were for `project`.
     stem = None if directions is None else Path(directions).name.removesuffix(".safetensors")
-    analysis = analyse(folders, judge, Choices(reader, stem, control, direction, position, layer))
+    files = None if projections is None else frozenset(map(Path.resolve, as_paths(projections)))
+    choices = Choices(reader, stem, control, direction, position, layer, files)
+    analysis = analyse(folders, judge, choices)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out):
         page = write_report(analysis, out)

@@ -47,6 +47,7 @@ def rollout(
     dtype: str = "auto",
     base_url: str | None = None,
     provider: str | None = None,
+    reader: str | None = None,
     concurrency: int | None = None,
     vllm_args: Mapping[str, Any] | None = None,
     prompts: str | Path | None = None,
@@ -75,10 +76,12 @@ def rollout(
     leads = read_leads(Path(continue_from), from_turn) if continue_from and from_turn else ()
     script = Script(rules, str(model), sampling, seed, leads, from_turn or 1)
 
-    revision = None if overwrite else _stored_revision(run, str(model))
     spec = BackendSpec(
-        str(model), backend, dtype, base_url, provider, concurrency, revision, vllm_args or {}
+        str(model), backend, dtype, base_url, provider, concurrency, None, vllm_args or {}
     )
+    spec = spec if overwrite else _as_begun(spec, run)
+    if reader and not spec.hosted:
+        raise UserError("--reader names the open weights of a hosted model. This one is local.")
     if spec.hosted and (steer or clamp or rules.prefill):
         raise UserError("The openai back end cannot steer or prefill: use vllm or transformers.")
     spec = spec.resolved()
@@ -87,6 +90,7 @@ def rollout(
     interventions = _interventions(steer, clamp, spec)
     settings = spec.settings() | script.settings() | _source(spec)
     settings |= {"rollouts": rollouts, "steering": [x.describe() for x in interventions]}
+    settings |= {"reader": canonical_name(reader)} if reader else {}
 
     with ExitStack() as stack:
         store = stack.enter_context(
@@ -106,10 +110,13 @@ def rollout(
     return Run(out)
 
 
-def _stored_revision(run: Run, model: str) -> str | None:
-    """A run is resumed with the revision that began it, whatever the Hub holds by now."""
-    same_model = run.settings_path.is_file() and run.settings.get("model") == canonical_name(model)
-    return run.settings.get("revision") if same_model else None
+def _as_begun(spec: BackendSpec, run: Run) -> BackendSpec:
+    """What is left to `auto` follows the run, on any machine. So does the revision."""
+    stored = run.settings if run.conversations_path.exists() and run.settings_path.is_file() else {}
+    if spec.hosted or not stored.get("revision") or stored["model"] != canonical_name(spec.model):
+        return spec
+    followed = {key: stored[key] for key in ("backend", "dtype") if getattr(spec, key) == "auto"}
+    return replace(spec, revision=stored["revision"], **followed)
 
 
 def _workers(spec: BackendSpec, count: int | None, address: str | None) -> Workers:

@@ -47,14 +47,21 @@ class Stages:
         self._kernels, self._scale, self._overwrite = kernels, scale, overwrite
         self._declaration = out / "study.json"
         self._layers: dict[Subject, int] = {}
+        self._test = {"primary": asdict(declared.primary)}
+        self._hashes: dict[str, str] = {}  # of each model's directions, as declared earlier
         if self._declaration.exists() and not overwrite:
             stored = read_json(self._declaration)
             require_format(stored.get("format"), FORMAT, self._declaration)
-            require_same(stored, {"primary": asdict(declared.primary)}, out)
+            require_same(stored, self._test, out)
+            self._hashes = stored["directions"]
 
-    def declare(self) -> None:
+    def declare(self, sets: dict[Subject, Path]) -> None:
         """The primary test is on record before any rollout, so it cannot drift to fit the data."""
-        write_json(self._declaration, {"format": FORMAT, "primary": asdict(self._study.primary)})
+        now = {short_name(model.name): Directions.load(path).hash for model, path in sets.items()}
+        # Models may be added or dropped, but each keeps its directions.
+        hashes = {"directions": self._hashes | now}
+        require_same({"directions": now | self._hashes}, hashes, self._out)
+        write_json(self._declaration, {"format": FORMAT} | self._test | hashes)
 
     def directions(self) -> dict[Subject, Path]:
         models, stories = self._study.models, self._study.stories
@@ -99,6 +106,7 @@ class Stages:
                     dtype="auto" if model.backend_spec().hosted else study.dtype,
                     base_url=model.base_url,
                     provider=model.provider,
+                    reader=model.reader if model.backend_spec().hosted else None,
                     steer=steer,
                     loaded=loaded,
                     **self._scale,
@@ -116,14 +124,17 @@ class Stages:
             for run in self._runs:
                 ratings = self._do(judge, run=run.folder, **options)
                 if failed := list(ratings.failed.values()):
-                    raise UserError(
+                    problem = (
                         f"{len(failed)} requests to {rater.name} failed for {run.folder}. The same "
                         f"command sends them again. The first: {failed[0]}"
                     )
+                    if not ratings.rated:
+                        raise UserError(problem)
+                    log.warning(problem)  # some replies are always refused; the report counts them
                 judges += [ratings.judge] * ratings.rates_frustration
         return judges[0] if judges else None
 
-    def read(self, reader: Subject, directions: Path) -> None:
+    def read(self, reader: Subject, directions: Path) -> list[Path]:
         study, engine = self._study, {"dtype": self._study.dtype, "kernels": self._kernels}
         runs = [run for run in self._runs if reader in readers_of(run, study)]
         log.info("Reading with %s", reader.weights)
@@ -132,6 +143,7 @@ class Stages:
             sources=[run.folder for run in runs],
             directions=directions,
             model=reader.weights,
+            force=reader.force,
             keep_states=study.keep_states,
             tokens=[self._layers[reader]] if study.tokens else None,
             **engine,
@@ -147,6 +159,7 @@ class Stages:
             swept = [Run(run.folder) for run in own.values() if run.source == sweep.protocol]
             measure_losses(swept, kernels=self._kernels)
             free_memory()
+        return files
 
     def _build(self, model: Subject, corpus: Path | None, neutral: Path | None) -> Path:
         path = self._out / "directions" / short_name(model.name) / "feelings.safetensors"
@@ -170,7 +183,9 @@ class Stages:
         primary, checkpoint = self._study.primary, Checkpoint(model.weights)
         depth, covered = checkpoint.config.num_hidden_layers, directions.layer_numbers
         directions.require_fit(depth, checkpoint.config.hidden_size, path, checkpoint.name)
-        directions.require_model(checkpoint.name, checkpoint.revision, path)
+        if not model.force:
+            remedy = "Give the model `force = true`"
+            directions.require_model(checkpoint.name, checkpoint.revision, path, remedy)
         if primary.direction not in directions.names:
             names = ", ".join(directions.names)
             raise UserError(

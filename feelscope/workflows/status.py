@@ -78,7 +78,8 @@ def _projections(run: Run) -> Iterator[Stage]:
     }
     if not sets:
         # The name that a server or a transcript gives a model may not be one to load it by.
-        reader = [] if run.settings.get("revision") else ["--model", "READER"]
+        loadable = run.settings.get("revision") or run.settings.get("reader")
+        reader = [] if loadable else ["--model", "READER"]
         command = command_line("project", run.folder, *reader, "--directions", "DIRECTIONS_FILE")
         yield Stage("projections", "not begun", command)
         return

@@ -1,19 +1,21 @@
 """`feelscope study`: every other workflow, in order."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.generation.backends import BackendSpec
-from feelscope.errors import UserError
+from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.judges.judge import choose_judge
-from feelscope.experiment.studies.estimate import StudyEstimate, estimate
+from feelscope.experiment.studies.estimate import RunEstimate, StudyEstimate, estimate
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
-from feelscope.experiment.studies.study import Study
+from feelscope.experiment.studies.study import Rater, Study
 from feelscope.files import locked_folder
+from feelscope.workflows.judge import estimate_judging
 from feelscope.workflows.report import Report, report
 from feelscope.workflows.stages import Stages
 
@@ -38,20 +40,43 @@ def study(
     with locked_folder(out):
         stages = Stages(declared, runs, out, kernels, scale, overwrite)
         sets = stages.directions()
-        stages.declare()
+        stages.declare(sets)
         for model in declared.models:
             stages.roll_out(model, sets[model])
         rated_by = stages.judge()
-        for model in declared.models:
-            stages.read(model, sets[model])
-        folders = [run.folder for run in runs]
-        return report(folders, out / "report", judge=rated_by, **asdict(declared.primary))
+        files = [file for model in declared.models for file in stages.read(model, sets[model])]
+        folders, primary = [run.folder for run in runs], asdict(declared.primary)
+        return report(folders, out / "report", judge=rated_by, projections=files, **primary)
 
 
 def estimate_study(file: str | Path, out: str | Path) -> StudyEstimate:
     """The tokens, judge requests and disk that `study` would take. It writes nothing."""
     declared = load_study(file)
-    return estimate(declared, plan_runs(declared, Path(out)))
+    plan = estimate(declared, plan_runs(declared, Path(out)))
+    return replace(plan, runs=[_with_unrated(run, declared.judges) for run in plan.runs])
+
+
+def _with_unrated(run: RunEstimate, judges: list[Rater]) -> RunEstimate:
+    """Adds the replies that exist already, but that a judge has yet to see."""
+    for rater in judges if run.done else ():
+        unrated = partial(
+            estimate_judging,
+            run.folder,
+            judge=rater.name,
+            rubric=rater.rubric,
+            backend=rater.backend,
+            base_url=rater.base_url,
+        )
+        try:
+            found = unrated()
+        except SettingsDiffer:
+            found = unrated(overwrite=True)
+        run = replace(
+            run,
+            judge_requests=run.judge_requests + found.requests,
+            judge_tokens=run.judge_tokens + found.input_tokens,
+        )
+    return run
 
 
 def _require_access(declared: Study) -> None:

@@ -1,6 +1,7 @@
 """These run a real Ray, on loopback."""
 
 import ipaddress
+import logging
 import os
 import signal
 import socket
@@ -60,6 +61,17 @@ def test_a_dead_workers_tasks_are_done_again(address, tmp_path):
         assert (tmp_path / "died").exists()
         with pytest.raises(feelscope.UserError, match=r"^no negatives$"):
             list(pool.map([-1]))
+
+
+def test_a_workers_warnings_reach_the_user(address, caplog):
+    def load():
+        log = logging.getLogger("feelscope.engine")
+        log.warning("while loading")
+        return lambda n: log.warning("%d%% done", n)
+
+    with Workers.choose(2).start(load) as pool:
+        list(pool.map([5]))
+    assert {"while loading", "5% done"} <= set(caplog.messages)
 
 
 def test_more_workers_than_room_is_refused(address):

@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from safetensors.numpy import save_file
 
+from feelscope.engine.model import Model
 from support.reference import reference_model, reference_states
 from support.tiny import HIDDEN, LAYERS
 
@@ -79,3 +80,15 @@ def expected_states(model, pairs, steer=None):
 
 def projected(states, directions, center=0):
     return np.einsum("rplh,lkh->rplk", states - center, directions)
+
+
+def limit_memory(monkeypatch, tokens):
+    run = Model.run
+
+    def short_of_memory(self, pack, *rest):
+        for layer, states in run(self, pack, *rest):
+            if layer == 2 and len(pack) > tokens:
+                raise torch.OutOfMemoryError
+            yield layer, states
+
+    monkeypatch.setattr(Model, "run", short_of_memory)

@@ -15,10 +15,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from feelscope import UserError
-from feelscope.engine.model import Model
 from feelscope.engine.store.shelf import Shelf
 from feelscope.files import exclusive
-from support.projecting import chat, random_chats, read_file, write_directions, write_lines
+from support.projecting import (
+    chat,
+    limit_memory,
+    random_chats,
+    read_file,
+    write_directions,
+    write_lines,
+)
 from support.reference import relative_error
 from support.tiny import make_checkpoint, make_tokenizer
 
@@ -103,16 +109,11 @@ def test_a_second_command_is_turned_away_but_shards_share(job):
         assert job.project(shard="0/2") == [job.out]
 
 
-def limit_memory(monkeypatch, tokens):
-    run = Model.run
-
-    def short_of_memory(self, pack, *rest):
-        for layer, states in run(self, pack, *rest):
-            if layer == 2 and len(pack) > tokens:
-                raise torch.OutOfMemoryError
-            yield layer, states
-
-    monkeypatch.setattr(Model, "run", short_of_memory)
+def test_shards_do_not_overwrite_only_a_part_of_a_finished_file(job):
+    (path,) = job.project()
+    with pytest.raises(UserError, match="shards cannot redo it"):
+        job.project(shard="0/2", overwrite=True)
+    assert path.exists()
 
 
 def test_running_out_of_memory_shrinks_the_pack(job, tmp_path, monkeypatch, caplog):

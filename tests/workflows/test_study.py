@@ -1,5 +1,6 @@
 import re
 import weakref
+from functools import partial, reduce
 
 import pandas as pd
 import pytest
@@ -14,8 +15,9 @@ from feelscope.experiment.run import Run
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
 from feelscope.files import Journal
-from support.projecting import read_file, write_lines
-from support.reference import reference_model
+from support.openai_server import completion, error, in_turn, openai_server
+from support.projecting import limit_memory, read_file, write_lines
+from support.reference import reference_model, relative_error
 from support.tiny import make_checkpoint
 
 STUDY = """
@@ -162,6 +164,82 @@ def test_overwrite_redoes_only_what_changed(tmp_path, monkeypatch):
     feelscope.study(file, out, overwrite=True)
     same = [path.stat().st_mtime_ns == time for path, time in zip(paths, before, strict=True)]
     assert same == [True, True, False, False]
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """Runs a study of one model, with replacements in its text, and gives the report's analysis."""
+    monkeypatch.setattr("feelscope.workflows.stages.positive_control", lambda *_, **__: None)
+    analyses = []
+    monkeypatch.setattr("feelscope.workflows.report.write_report", lambda x, _: analyses.append(x))
+    text = STUDY.partition("[what_if]")[0].replace(', "./second"', "")
+    file = write_study(tmp_path, text)
+
+    def run(*changes, **options):
+        file.write_text(reduce(lambda text, change: text.replace(*change), changes, text))
+        feelscope.study(file, tmp_path / "out", **options)
+        return analyses[-1]
+
+    return run
+
+
+def test_the_report_rests_on_the_declared_directions_alone(small, tmp_path):
+    small()
+    stories = tmp_path / "stories.jsonl"
+    feelscope.build_directions(stories, model=str(tmp_path / "second"), out=tmp_path / "mine")
+    mine = '"./first"', '{ name = "./first", directions = "mine" }'
+    forced = '"mine"', '"mine", force = true'
+    with pytest.raises(feelscope.UserError, match="force = true"):
+        small(mine)
+    with pytest.raises(feelscope.UserError, match="directions first was"):
+        small(mine, forced)
+    assert {view.file.directions for view in small(mine, forced, overwrite=True).views} == {"mine"}
+
+
+def test_another_machine_resumes_what_auto_chose_on_the_first(small, tmp_path, monkeypatch):
+    auto = 'dtype = "float32"', ""
+    monkeypatch.setattr("feelscope.engine.device._has_bfloat16", lambda: False)
+    small(auto)
+    monkeypatch.setattr("feelscope.engine.device._has_bfloat16", lambda: True)
+    assert len(small(auto, ("rollouts = 2", "rollouts = 3")).cohorts[0].replies) == 6
+    assert Run(tmp_path / "out/runs/first/push").settings["dtype"] == "float32"
+
+
+def test_a_hosted_models_open_weights_are_its_own_reader(small, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    with openai_server() as server:
+        hosted = f'{{ name = "acme/alias:free", base_url = "{server.url}", reader = "./first" }}'
+        assert [view.own for view in small(('"./first"', hosted)).views] == [True, True]
+
+
+def test_a_new_judge_is_priced_and_a_reply_that_it_refuses_stops_nothing(
+    small, tmp_path, monkeypatch, caplog
+):
+    small()
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    rating = completion('<result>{"evidence": "", "rating": 1}</result>')
+    with openai_server(in_turn(error(400, "flagged"), rating)) as server:
+        judge = f'{{ name = "acme/judge", backend = "openai", base_url = "{server.url}" }}'
+        file = tmp_path / "study.toml"
+        file.write_text(file.read_text().replace('"offline"', judge))
+        plan = feelscope.estimate_study(file, tmp_path / "out")
+        cohorts = small(('"offline"', judge)).cohorts
+    assert sum(run.judge_requests for run in plan.runs) == len(server.requests) == 8
+    assert sum(len(cohort.rated) for cohort in cohorts) == 7 and "flagged" in caplog.text
+
+
+def test_directions_built_short_of_memory_are_the_same(tmp_path, monkeypatch, caplog):
+    write_study(tmp_path)
+    options = {"model": str(tmp_path / "first"), "dtype": "float32", "max_tokens": 1024}
+    build = partial(feelscope.build_directions, tmp_path / "stories.jsonl", **options)
+    want = build(out=tmp_path / "roomy")
+    limit_memory(monkeypatch, 512)
+    found = build(out=tmp_path / "cramped")
+    assert "Out of GPU memory" in caplog.text
+    assert relative_error(found.directions, want.directions) < 1e-3
+    limit_memory(monkeypatch, 1)
+    with pytest.raises(feelscope.UserError, match="even with the smallest packs"):
+        build(out=tmp_path / "full")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A view is one cohort as one reader and one set of directions saw it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ class Choices:
     direction: str | None = None
     position: str = "prompt_end"
     layer: int | None = None
+    files: frozenset[Path] | None = None  # of projections, resolved
 
 
 @dataclass(eq=False)
@@ -46,8 +48,10 @@ class View:
     @property
     def own(self) -> bool:
         """Whether the reader is the model that wrote the replies."""
-        revisions = {self.file.revision, self.cohort.run.settings.get("revision")} - {None, ""}
-        return same_model(self.file.reader, self.cohort.model) and len(revisions) < 2
+        settings = self.cohort.run.settings
+        revisions = {self.file.revision, settings.get("revision")} - {None, ""}
+        weights = settings.get("reader") or self.cohort.model
+        return same_model(self.file.reader, weights) and len(revisions) < 2
 
     @property
     def control(self) -> "View | None":
@@ -82,7 +86,12 @@ def load_views(cohorts: list[Cohort], choices: Choices) -> list[View]:
     if choices.position not in POSITIONS:
         raise UserError(f"--position is one of {', '.join(POSITIONS)}, not {choices.position!r}.")
     runs = dict.fromkeys(cohort.run for cohort in cohorts)
-    files = {ProjectionsFile.open(path): run for run in runs for path in run.projections()}
+    files = {
+        ProjectionsFile.open(path): run
+        for run in runs
+        for path in run.projections()
+        if choices.files is None or path.resolve() in choices.files
+    }
     views: list[View] = []
     for file in _chosen(list(files), choices):
         direction = choices.direction or file.default_direction

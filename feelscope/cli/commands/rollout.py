@@ -35,6 +35,9 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 @options.dtype
 @click.option("--base-url", metavar="URL", help="The openai back end's.  [default: OpenRouter]")
 @click.option("--provider", help="Use only this one of OpenRouter's providers.")
+@click.option(
+    "--reader", metavar="MODEL", help="A hosted model's open weights, if named otherwise."
+)
 @click.option("--concurrency", type=COUNT, help="Conversations in progress on each replica.")
 @click.option("--vllm-args", metavar="JSON", callback=_json_object, help="For vLLM's EngineArgs.")
 @click.option("--prompts", type=options.PATH, help="Your opening prompts, for prompts-3.")

@@ -48,7 +48,8 @@ def _print_plan(plan: "StudyEstimate") -> None:
         disk = decimal(sum(sizes)) if len(sizes) == len(runs) else "unknown"
         table.add_row(name, *(f"{sum(getattr(run, x) for run in runs):,}" for x in counts), disk)
     Console(width=200, markup=False, emoji=False).print(table)
-    click.echo(f"Estimates for the rollouts not yet done, at {plan.reply_tokens:,} tokens a reply.")
+    click.echo(f"New rollouts are estimated at {plan.reply_tokens:,} tokens a reply.")
+    click.echo("Of finished ones, only the judging that is left is counted.")
     click.echo("Weights, directions and positive controls are not counted.")
     if plan.stories_to_write:
         click.echo(f"The directions also need {plan.stories_to_write:,} stories to be written.")

@@ -202,8 +202,14 @@ class Job:
             merged = output.kind == "projections" and path.exists()
             # `begin` removes the file, so a stopped --overwrite resumes like any other command.
             again = merged and self._request.overwrite
-            if merged and not again and is_current(path, output.shelf.plan):
+            current = merged and is_current(path, output.shelf.plan)
+            if current and not again:
                 continue
+            if current and self._request.shard:  # later shards would find no file, and keep theirs
+                raise UserError(
+                    f"{path} is finished with these settings, and shards cannot redo it in place. "
+                    "Choose another --out."
+                )
             for number in range(mine, len(self.source.digests), shards):
                 if again or not output.shelf.has(self.source.digests[number]):
                     missing.setdefault(number, []).append(output)

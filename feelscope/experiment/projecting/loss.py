@@ -11,6 +11,7 @@ from feelscope.engine.forest import make_packs
 from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.reading import reply_losses
+from feelscope.engine.shrinking import shrinks_packs
 from feelscope.experiment.projecting.source import Source
 from feelscope.experiment.projecting.tokenising import tokenise
 from feelscope.experiment.run import Run
@@ -18,7 +19,10 @@ from feelscope.files import Journal, exclusive
 from feelscope.progress import progress
 
 
-def measure_losses(runs: Sequence[Run], *, kernels: str = "auto") -> None:
+@shrinks_packs
+def measure_losses(
+    runs: Sequence[Run], *, kernels: str = "auto", max_tokens: int | None = None
+) -> None:
     """Complete loss.jsonl in each run. They must all be by one model, in one dtype."""
     unfinished = [run for run in runs if _unmeasured(run)]
     if not unfinished:
@@ -29,7 +33,7 @@ def measure_losses(runs: Sequence[Run], *, kernels: str = "auto") -> None:
     with progress("Measuring unsteered loss", len(unfinished)) as advance:
         for run in unfinished:
             with exclusive(run.loss_path):
-                for records in _records(run, model, checkpoint):
+                for records in _records(run, model, checkpoint, max_tokens):
                     Journal(run.loss_path).append(*records)
             advance()
 
@@ -39,7 +43,9 @@ def _unmeasured(run: Run) -> set[tuple[str, int]]:
     return replies - {(x["conversation"], x["turn"]) for x in Journal(run.loss_path)}
 
 
-def _records(run: Run, model: Model, checkpoint: Checkpoint) -> Iterator[list[dict[str, object]]]:
+def _records(
+    run: Run, model: Model, checkpoint: Checkpoint, max_tokens: int | None
+) -> Iterator[list[dict[str, object]]]:
     source, chat, wanted = Source(run.folder), Chat(checkpoint), _unmeasured(run)
     for _, block in source.blocks(range(len(source.digests))):
         chosen = [
@@ -50,7 +56,7 @@ def _records(run: Run, model: Model, checkpoint: Checkpoint) -> Iterator[list[di
             if not row.branch and (row.conversation, row.turn) in wanted
         ]
         spans = [span for _, span in chosen]
-        losses = reply_losses(model, spans, make_packs([span.tokens for span in spans]))
+        losses = reply_losses(model, spans, make_packs([span.tokens for span in spans], max_tokens))
         yield [
             {"conversation": row.conversation, "turn": row.turn, "loss": losses.get(number)}
             for number, (row, _) in enumerate(chosen)

@@ -1,7 +1,6 @@
 """Computing one block's results, with the model or from kept states."""
 
 import json
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.forest import DEFAULT_MAX_TOKENS, Pack, make_packs
 from feelscope.engine.model import Model
 from feelscope.engine.reading import Span, read_spans
+from feelscope.engine.shrinking import warn_of_shrinking
 from feelscope.engine.steering import Intervention
 from feelscope.engine.store.shelf import Result, Row, Shelf
 from feelscope.engine.taps import Probe, ProjectionTap, Sample, StateTap, Tap, TokenTap, state_name
@@ -23,8 +23,6 @@ from feelscope.errors import UserError
 from feelscope.experiment.projecting.job import Output
 from feelscope.experiment.projecting.source import Block
 from feelscope.experiment.projecting.tokenising import tokenise
-
-log = logging.getLogger(__name__)
 
 NAMED = 20  # conversations in one message
 
@@ -134,7 +132,7 @@ class Projector:
             self._max_tokens = limit = min(self._max_tokens, limit // 2)
             packs = self._pack(prepared.spans)
             if max(map(len, packs)) < failed:
-                log.warning("Out of GPU memory. Going on with packs of %s tokens.", f"{limit:,}")
+                warn_of_shrinking(limit)
                 return packs
         row = prepared.rows[int(np.argmax([len(span.tokens) for span in prepared.spans]))]
         raise UserError(

@@ -75,8 +75,9 @@ class Source:
         return name if self.run else Path(name.removesuffix(".gz")).stem
 
     def writer(self) -> str:
-        """The model that wrote the conversations."""
-        models = {self.run_settings["model"]} if self.run_settings.get("model") else self.models
+        """The model that wrote the conversations, or for a hosted one its open weights."""
+        named = self.run_settings.get("reader") or self.run_settings.get("model")
+        models = {named} if named else self.models
         if len(models) != 1 or not (model := next(iter(models))):
             raise UserError(
                 f"{self.path} does not name one model. Pass --model to choose a reader."

@@ -26,7 +26,7 @@ RUN_BYTES_PER_TOKEN = 12  # its text and its id
 class RunEstimate:
     folder: str
     rollouts: int
-    done: int  # rollouts that exist already, which the other figures leave out
+    done: int  # rollouts that exist already, which only the judges' figures count
     sampled_tokens: int
     read_tokens: int
     judge_requests: int

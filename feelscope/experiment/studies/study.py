@@ -16,6 +16,7 @@ class Subject:
     provider: str | None = None
     reader: str | None = None  # the open weights of a hosted model, if their name differs
     directions: Path | None = None  # a finished set, in place of one built from the stories
+    force: bool = False  # use that set although it was made for another model
 
     @property
     def weights(self) -> str:

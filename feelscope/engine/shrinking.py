@@ -1,0 +1,41 @@
+"""Going on with smaller packs when the GPU runs out of memory."""
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+
+from feelscope.engine.device import free_memory
+from feelscope.engine.forest import DEFAULT_MAX_TOKENS
+from feelscope.errors import UserError
+
+SMALLEST = 128  # tokens
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def warn_of_shrinking(tokens: int) -> None:
+    message = "Out of GPU memory. Going on with packs of %s tokens."
+    logging.getLogger(__name__).warning(message, f"{tokens:,}")
+
+
+def shrinks_packs(work: Callable[P, T]) -> Callable[P, T]:
+    """For work that can be started again: halves its keyword `max_tokens` until it fits."""
+
+    @wraps(work)
+    def patient(*args: Any, **options: Any) -> T:
+        while True:
+            try:
+                return work(*args, **options)
+            except torch.OutOfMemoryError:
+                pass  # leave the handler first: its traceback holds the failed attempt's model
+            free_memory()
+            options["max_tokens"] = (options.get("max_tokens") or DEFAULT_MAX_TOKENS) // 2
+            if options["max_tokens"] < SMALLEST:
+                raise UserError("Out of GPU memory, even with the smallest packs. Free some.")
+            warn_of_shrinking(options["max_tokens"])
+
+    return cast(Callable[P, T], patient)
