@@ -1,5 +1,7 @@
 """Attention over a forest with torch's fused operators: the reference, and the CPU's fast path."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -25,13 +27,41 @@ def attention(
     # Both as [kv_heads, group, T, D].
     queries = q.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     results = out.view(tokens, kv_heads, heads // kv_heads, dim).permute(1, 2, 0, 3)
-    attend, size = (_in_two_parts, 128) if q.is_cpu else (_masked, 1024)
-    for stretch in mask.plan(plan_chunks, window, size):
-        keys, values = (x.index_select(0, stretch.keys) for x in (k, v))
+    attend = _choose(q)
+    for stretch in mask.plan(plan_chunks, window, 128 if q.is_cpu else 1024):
+        # Still [keys, kv_heads, D], but with each head's keys together in memory.
+        keys, values = (
+            x.transpose(0, 1).index_select(1, stretch.keys).transpose(0, 1) for x in (k, v)
+        )
         for chunk in stretch.chunks:
             rows = chunk.rows
             results[:, :, rows] = attend(queries[:, :, rows], keys, values, chunk, scale)
     return out
+
+
+def _choose(q: Tensor) -> Callable[[Tensor, Tensor, Tensor, Chunk, float], Tensor]:
+    if not q.is_cpu:
+        return _masked
+    # The fused operator multiplies in bfloat16 only with AMX; plain products also do with AVX-512.
+    only_avx512 = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return _by_products if q.dtype == torch.bfloat16 and only_avx512 else _in_two_parts
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
+    """Two products and a softmax for each K/V head. Scores are rounded, as in eager attention."""
+    seen = slice(min(int(chunk.rest[0]), chunk.common.start), int(chunk.rest[-1]) + 1)
+    before, after = chunk.common.start - seen.start, chunk.common.stop - seen.start
+    bias = torch.where(chunk.visible, 0.0, -torch.inf).to(q.dtype)
+    queries, result = q.flatten(1, 2), q.new_empty(q.shape)
+    scores = q.new_empty(queries.shape[1], seen.stop - seen.start)
+    by_group = scores.unflatten(0, (q.shape[1], -1))
+    for head in range(len(q)):
+        scores.addmm_(queries[head], k[seen, head].T, beta=0, alpha=scale)
+        by_group[..., :before].add_(bias[:, :before])
+        by_group[..., after:].add_(bias[:, before:])
+        torch.softmax(scores, -1, out=scores)
+        torch.mm(scores, v[seen, head], out=result[head].flatten(0, 1))
+    return result
 
 
 def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from feelscope.kernels import attention, attention_triton
 from feelscope.kernels.registry import load_kernels
@@ -52,7 +55,9 @@ def test_scores_too_large_to_exponentiate(kernels, device, dtype):
 
 
 @both_paths
-def test_random_forests(kernels, device, dtype):
+def test_random_forests(kernels, device, dtype, monkeypatch):
+    # With scores this sharp, the way that rounds them has a bound of its own, further down.
+    monkeypatch.setattr(attention, "_by_products", attention._in_two_parts)
     for forest, window in random_forests(15, longest=300):
         window = window and (8 if window < 9 else 100)  # a GPU compiles once for each window
         check(kernels, device, dtype, forest, window, sharpness=2)
@@ -67,9 +72,33 @@ def test_random_forests_with_small_tiles(device, monkeypatch, tile):
         check(kernels, device, torch.float32, forest, window and 33, heads=1, dim=24)
 
 
+@pytest.mark.parametrize("way", [attention._by_products, attention._in_two_parts])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_each_way_that_a_cpu_may_take(monkeypatch, way, precision):
+    monkeypatch.setattr(attention, "_choose", lambda _: way)
+    kernels, cpu = load_kernels("torch"), torch.device("cpu")
+    long = Forest([(0, 1500), (1400, 200)])
+    for forest, window in [*random_forests(15, longest=300), (long, None), (long, 1100)]:
+        check(kernels, cpu, precision, forest, window, heads=6, kv_heads=2, dim=24)
+
+
+def test_rounded_scores_are_no_worse_than_transformers_eager_attention(monkeypatch):
+    monkeypatch.setattr(attention, "_choose", lambda _: attention._by_products)
+    cpu, scale = torch.device("cpu"), 0.5
+    q, k, v = sampler(cpu, torch.bfloat16)(len(TWO_TREES), 6, 48).split(2, dim=1)
+    bias = torch.where(torch.tensor(TWO_TREES.visible(None)), 0.0, -torch.inf).bfloat16()
+    layer = SimpleNamespace(num_key_value_groups=1, training=False)
+    theirs, _ = eager_attention_forward(
+        layer, *(x.transpose(0, 1)[None] for x in (q, k, v)), bias, scale
+    )
+    ours = attention.attention(q, k, v, TWO_TREES.mask(cpu), window=None, scale=scale)
+    wanted = TWO_TREES.attend(q, k, v, None, scale)
+    assert (ours - wanted).norm() < 1.05 * (theirs[0].flatten(1) - wanted).norm()
+
+
 @pytest.mark.parametrize("window", [None, 64])
 def test_the_reference_that_a_gpu_takes(device, dtype, monkeypatch, window):
-    monkeypatch.setattr(attention, "_in_two_parts", attention._masked)
+    monkeypatch.setattr(attention, "_choose", lambda _: attention._masked)
     check(load_kernels("torch"), device, dtype, TWO_TREES, window, heads=6, kv_heads=2)
 
 
@@ -83,6 +112,6 @@ def test_that_reference_avoids_the_shortcut_for_one_query(device, dtype, monkeyp
         return operator(q, k, v, **options)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
-    monkeypatch.setattr(attention, "_in_two_parts", attention._masked)
+    monkeypatch.setattr(attention, "_choose", lambda _: attention._masked)
     check(load_kernels("torch"), device, dtype, Forest([(0, 65)]), None, 8, kv_heads, dim=512)
     assert min(strides) > 0
