@@ -8,6 +8,7 @@ from torch import Tensor
 
 from feelscope.engine.architecture import Architecture, Attention
 from feelscope.engine.forest import Pack
+from feelscope.engine.products import product
 from feelscope.engine.rope import Rope
 from feelscope.engine.steering import Intervention
 from feelscope.engine.transfer import upload
@@ -86,7 +87,7 @@ class Model:
         rotation: tuple[Tensor, Tensor],
     ) -> Tensor:
         q, k, v = self.kernels.qk_rope(
-            torch.nn.functional.linear(normed, layer.qkv.T, layer.qkv_bias),
+            product(normed, layer.qkv, layer.qkv_bias),
             *rotation,
             heads=attention.heads,
             kv_heads=attention.kv_heads,
@@ -106,10 +107,10 @@ class Model:
         next_gain: Tensor | None,
     ) -> None:
         """Add attention's and the MLP's outputs to `state`; `normed` gets the next input."""
-        update = mixed @ layer.output
+        update = product(mixed, layer.output)
         self._add(state, update, layer.attention_output_gain, layer.mlp_input_gain, normed)
-        update = self.kernels.gated(normed @ layer.gate_up, self.architecture.activation)
-        update = update @ layer.down
+        update = self.kernels.gated(product(normed, layer.gate_up), self.architecture.activation)
+        update = product(update, layer.down)
         if layer.experts:
             update = self._add_experts(state, update, layer.experts)
         self._add(state, update, layer.mlp_output_gain, next_gain, normed, layer.scalar)

@@ -9,7 +9,7 @@ import torch
 from feelscope.engine.architecture import Architecture, Attention
 from feelscope.engine.forest import make_packs
 from feelscope.engine.model import CHUNK_ROWS
-from feelscope.engine.weights import for_product
+from feelscope.engine.products import for_product, product
 
 
 def useful_work(
@@ -38,11 +38,11 @@ def product_ceiling(
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
 
-    products = [(normal(rows, n), for_product(normal(m, n)), normal(rows, m)) for m, n in shapes]
+    products = [(normal(rows, n), for_product(normal(m, n))) for m, n in shapes]
 
     def multiply() -> None:
-        for x, weight, out in products * 4:
-            torch.mm(x, weight, out=out)
+        for x, weight in products * 4:
+            product(x, weight)
 
     multiply()
     times = [timed(multiply, device)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from feelscope.engine.architecture import Architecture, Attention
+from feelscope.engine.products import for_product
 from feelscope.engine.tensors import EMBEDDING, HEAD, TensorSource
 
 Shapes = dict[str, tuple[int, ...]]
@@ -111,12 +112,6 @@ class Weights:
 
     def _matrix(self, *names: str) -> Tensor:
         return for_product(torch.cat([self._get(f"{n}.weight").to(self._dtype) for n in names]))
-
-
-def for_product(weight: Tensor) -> Tensor:
-    """An [out, in] matrix as [in, out], in the memory order that its library multiplies fastest."""
-    mkl = weight.device.type == "cpu" and weight.dtype == torch.float32
-    return weight.T.contiguous() if mkl else weight.T
 
 
 def tensor_shapes(architecture: Architecture, depth: int) -> Shapes:
