@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD. oneDNN uses it anywhere.
-_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# torch sends float32 products to MKL. That is the faster on Intel, but leaves AVX-512 unused on
+# AMD, where oneDNN wins. Only AMD has SSE4a.
+_ONEDNN = all(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_f", "sse4a"))
 
 
 def for_product(weight: Tensor) -> Tensor:
@@ -14,7 +15,7 @@ def for_product(weight: Tensor) -> Tensor:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [T, in] @ weight [in, out] + bias."""
-    if _AVX512 and _float32_on_cpu(weight):
+    if _ONEDNN and _float32_on_cpu(weight):
         result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, "none", [], "")
         return result
     return torch.nn.functional.linear(x, weight.T, bias)

@@ -43,7 +43,8 @@ def _choose(q: Tensor) -> Callable[[Tensor, Tensor, Tensor, Chunk, float], Tenso
     if not q.is_cpu:
         return _masked
     # The fused operator multiplies in bfloat16 only with AMX; plain products also do with AVX-512.
-    only_avx512 = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    cpu = torch.cpu.get_capabilities()
+    only_avx512 = cpu.get("avx512_bf16") and not cpu.get("amx_bf16")
     return _by_products if q.dtype == torch.bfloat16 and only_avx512 else _in_two_parts
 
 

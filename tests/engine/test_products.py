@@ -4,10 +4,10 @@ import torch
 from feelscope.engine import products
 
 
-@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [1, 7, 300])
-def test_both_libraries_agree_with_float64_on_a_view(monkeypatch, avx512, rows):
-    monkeypatch.setattr(products, "_AVX512", avx512)
+def test_both_libraries_agree_with_float64_on_a_view(monkeypatch, onednn, rows):
+    monkeypatch.setattr(products, "_ONEDNN", onednn)
     generator = torch.Generator().manual_seed(rows)
     wide, weight, bias = (torch.randn(s, generator=generator) for s in ((rows, 80), (24, 40), 24))
     x = wide[:, :40]  # as the gated activation leaves it
