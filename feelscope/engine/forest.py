@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 DEFAULT_MAX_TOKENS = 32_768
+# A CPU gains nothing from a larger pack, and pays page faults for its tensors at every layer.
+CPU_MAX_TOKENS = 8192
 
 
 @dataclass(frozen=True)

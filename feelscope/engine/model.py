@@ -18,8 +18,8 @@ from feelscope.kernels.mask import ForestMask
 from feelscope.kernels.registry import Kernels
 
 # Rows at a time outside attention. A GPU wants enough to fill its matrix units, with each expert's
-# share too; a CPU wants the MLP's activations to stay in cache.
-CHUNK_ROWS = {"cuda": 16_384, "cpu": 1024}
+# share too; a CPU's products stop gaining at about 2,048, and its memory traffic grows.
+CHUNK_ROWS = {"cuda": 16_384, "cpu": 2048}
 
 
 class Model:

@@ -28,7 +28,8 @@ def attention(
     queries = q.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     results = out.view(tokens, kv_heads, heads // kv_heads, dim).permute(1, 2, 0, 3)
     attend = _choose(q)
-    for stretch in mask.plan(plan_chunks, window, 128 if q.is_cpu else 1024):
+    size, whole_runs = 128 if q.is_cpu else 1024, attend is _in_two_parts
+    for stretch in mask.plan(plan_chunks, window, size, whole_runs):
         # Still [keys, kv_heads, D], but with each head's keys together in memory.
         keys, values = (
             x.transpose(0, 1).index_select(1, stretch.keys).transpose(0, 1) for x in (k, v)
@@ -50,9 +51,10 @@ def _choose(q: Tensor) -> Callable[[Tensor, Tensor, Tensor, Chunk, float], Tenso
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
     """Two products and a softmax for each K/V head. Scores are rounded, as in eager attention."""
+    assert chunk.visible is not None
     seen = slice(min(int(chunk.rest[0]), chunk.common.start), int(chunk.rest[-1]) + 1)
     before, after = chunk.common.start - seen.start, chunk.common.stop - seen.start
-    bias = torch.where(chunk.visible, 0.0, -torch.inf).to(q.dtype)
+    bias = _bias(chunk.visible, q.dtype)
     queries, result = q.flatten(1, 2), q.new_empty(q.shape)
     scores = q.new_empty(queries.shape[1], seen.stop - seen.start)
     by_group = scores.unflatten(0, (q.shape[1], -1))
@@ -67,17 +69,16 @@ def _by_products(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) ->
 
 def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
     """Attend to the common keys with no mask and to the rest with one, then blend the two."""
+    rest = (_by_head(x.index_select(0, chunk.rest)).expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    bias = None if chunk.visible is None else _bias(chunk.visible, q.dtype)
+    result, log_mass = _flash(q, *rest, is_causal=bias is None, attn_mask=bias, scale=scale)
+    if chunk.common.stop == chunk.common.start:
+        return result
     # A group's heads become one long run of queries, which makes for larger matrix products.
-    folded = q.flatten(1, 2)[:, None]
-    bias = torch.where(chunk.visible, 0.0, -torch.inf).to(q.dtype).repeat(q.shape[1], 1)
-    rest = (_by_head(x.index_select(0, chunk.rest)) for x in (k, v))
-    result, log_mass = _flash(folded, *rest, attn_mask=bias, scale=scale)
-    if chunk.common.stop > chunk.common.start:
-        common = (_by_head(x[chunk.common]) for x in (k, v))
-        other, other_log_mass = _flash(folded, *common, scale=scale)
-        share = other_log_mass.sub_(log_mass).sigmoid_()
-        result = result.float().lerp_(other.float(), share[..., None])
-    return result.reshape(q.shape)
+    common = (_by_head(x[chunk.common]) for x in (k, v))
+    other, other_log_mass = _flash(q.flatten(1, 2)[:, None], *common, scale=scale)
+    share = (other_log_mass.reshape(log_mass.shape) - log_mass).sigmoid_()
+    return result.float().lerp_(other.float().reshape(q.shape), share[..., None])
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
@@ -87,10 +88,15 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tens
     q = q.transpose(0, 1)
     k, v = (torch.cat([x[chunk.common], x[chunk.rest]]).transpose(0, 1) for x in (k, v))
     k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    assert chunk.visible is not None
     visible = pad(chunk.visible, (chunk.common.stop - chunk.common.start, 0), value=True)
     # Not cuDNN, which builds a plan for each new pair of lengths.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale).transpose(0, 1)
+
+
+def _bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
 def _by_head(x: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Chunk:
     rows: slice
     common: slice  # the keys that every row sees
     rest: Tensor  # those that only some do
-    visible: Tensor  # bool [rows, rest]
+    visible: Tensor | None  # bool [rows, rest]; None where `rest` is the rows, seen causally
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class Stretch:
     chunks: list[Chunk]
 
 
-def plan_chunks(mask: ForestMask, window: int | None, size: int) -> list[Stretch]:
+def plan_chunks(
+    mask: ForestMask, window: int | None, size: int, whole_runs: bool = False
+) -> list[Stretch]:
     """Cut the pack into chunks of `size` queries at most, or twice that where they see many keys.
 
-    A larger chunk makes for faster matrix products, but half of its own keys are masked.
+    A larger chunk makes for faster matrix products, but half of its own keys are masked. With
+    `whole_runs`, for an operator that skips those, a run that no window cuts stays in one piece.
     """
     reach = window or len(mask)
     stretches = []
@@ -47,13 +50,23 @@ def plan_chunks(mask: ForestMask, window: int | None, size: int) -> list[Stretch
     for start, stop in _stretches(mask.depth, min(size, _SHORT_RUNS)):
         path = np.concatenate([path[mask.end[path] > start], np.arange(start, stop)])
         keys = path[mask.depth[path] > mask.depth[start:stop].min() - reach]
-        edges = [start]
-        while (first := edges[-1]) < stop:
-            many_keys = min(mask.depth[first], reach) >= 8 * size
-            edges.append(min(stop, first + (2 * size if many_keys else size)))
-        chunks = [_chunk(mask, keys, *bounds, reach) for bounds in pairwise(edges)]
+        depth = mask.depth[start:stop]
+        if whole_runs and depth[-1] < reach and (np.diff(depth) == 1).all():
+            own = np.arange(depth[0], len(keys))
+            chunks = [Chunk(slice(start, stop), slice(0, int(depth[0])), mask.upload(own), None)]
+        else:
+            cuts = pairwise(_edges(mask.depth, start, stop, reach, size))
+            chunks = [_chunk(mask, keys, *bounds, reach) for bounds in cuts]
         stretches.append(Stretch(mask.upload(keys), chunks))
     return stretches
+
+
+def _edges(depth: np.ndarray, start: int, stop: int, reach: int, size: int) -> list[int]:
+    edges = [start]
+    while (first := edges[-1]) < stop:
+        many_keys = min(depth[first], reach) >= 8 * size
+        edges.append(min(stop, first + (2 * size if many_keys else size)))
+    return edges
 
 
 def _stretches(depth: np.ndarray, short: int) -> Iterator[tuple[int, int]]:

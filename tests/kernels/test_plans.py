@@ -22,16 +22,22 @@ def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(rows, 
         assert len(keys) == bounds[-1] + 1
 
 
+@pytest.mark.parametrize("whole_runs", [False, True])
 @pytest.mark.parametrize("size", [7, 64, 100])
-def test_chunks_cover_exactly_what_is_visible(size):
+def test_chunks_cover_exactly_what_is_visible(size, whole_runs):
     for forest, window in random_forests(100, longest=120):
         covered = np.zeros((len(forest), len(forest)), dtype=int)
-        for stretch in plan_chunks(forest.mask("cpu"), window, size):
+        for stretch in plan_chunks(forest.mask("cpu"), window, size, whole_runs):
             keys = stretch.keys.numpy()
             for chunk in stretch.chunks:
-                assert len(chunk.visible) <= 2 * size
+                if chunk.visible is None:
+                    assert whole_runs
+                    visible = np.tri(len(chunk.rest), dtype=int)
+                else:
+                    visible = chunk.visible.numpy()
+                    assert len(visible) <= 2 * size
                 covered[chunk.rows, keys[chunk.common]] += 1
-                covered[chunk.rows, keys[chunk.rest.numpy()]] += chunk.visible.numpy()
+                covered[chunk.rows, keys[chunk.rest.numpy()]] += visible
         assert np.array_equal(covered, forest.visible(window))
 
 
@@ -39,6 +45,12 @@ def test_a_long_branch_reads_no_key_of_its_sibling():
     _, branch = plan_chunks(Forest([(0, 400), (100, 300)]).mask("cpu"), None, 128)
     assert branch.keys.tolist() == [*range(100), *range(400, 700)]
     assert [len(chunk.rest) for chunk in branch.chunks] == [128, 128, 44]
+
+
+@pytest.mark.parametrize(("window", "pieces"), [(None, 1), (400, 1), (399, 4)])
+def test_a_run_stays_whole_until_a_window_cuts_it(window, pieces):
+    (run,) = plan_chunks(Forest([(0, 400)]).mask("cpu"), window, 128, whole_runs=True)
+    assert len(run.chunks) == pieces
 
 
 def test_a_mask_plans_once_for_each_window():
