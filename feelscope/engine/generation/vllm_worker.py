@@ -49,7 +49,7 @@ class Steering:
         super().load_model(**options)  # type: ignore[misc]
         blocks, width = _blocks(self.get_model()), self.model_config.get_hidden_size()
         self.slots = {}
-        for layer, count in self.vllm_config.additional_config["feelscope_slots"]:
+        for layer, count in self.vllm_config.additional_config.get("feelscope_slots", ()):
             self.slots[layer] = nn.Sequential(*(Slot(width, self.device) for _ in range(count)))
             blocks[layer].feelscope_slots = self.slots[layer]
             blocks[layer].register_forward_hook(_after_block)
