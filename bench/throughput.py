@@ -40,22 +40,23 @@ USUAL = [name for name in METHODS if name.startswith("transformers")]
 
 
 def compare(workload: Workload, against: list[str], rounds: int, vllm_args: Any) -> Iterator[Row]:
-    """The methods take turns, so that a drifting machine hits them alike."""
+    """The methods take turns, every other round in reverse, so that drift hits them alike."""
     subject, names = workload.subject, [name for name in METHODS if name in (OURS, *against)]
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
     ceilings = []
-    for _ in range(rounds):
+    for number in range(rounds):
         free_memory()
         ceilings.append(
             product_ceiling(subject.architecture, default_device(), DTYPES[subject.dtype])
         )
-        for name in names:
+        for name in reversed(names) if number % 2 else names:
             click.echo(f"Timing {name}", err=True)
             extra = [vllm_args] if name == "vllm" else []
             results[name].append(measure(partial(METHODS[name], workload, *extra)))
-    seconds = {name: statistics.median(s for s, _ in found) for name, found in results.items()}
+    times = {name: [seconds for seconds, _ in found] for name, found in results.items()}
     ceiling = statistics.median(ceilings)
-    for name, taken in seconds.items():
+    for name in names:
+        taken = statistics.median(times[name])
         last_only = [spans[-1].tokens for spans in workload.conversations]
         read = last_only if name == ONE_PASS else workload.sequences
         tokens, flops = useful_work(subject.architecture, read)
@@ -69,9 +70,14 @@ def compare(workload: Workload, against: list[str], rounds: int, vllm_args: Any)
             "of ceiling": flops / taken / ceiling,
             # vLLM takes a set share of the GPU, in a process of its own.
             "peak GB": None if name == "vllm" else max(peak for _, peak in results[name]),
-            "our speed-up": taken / seconds[OURS],
-        }
+        } | speed_up(times[OURS], times[name])
     yield {"method": "matrix-product ceiling", "TFLOP/s": ceiling / 1e12}
+
+
+def speed_up(ours: list[float], theirs: list[float]) -> Row:
+    """Each round gives its own ratio: two medians could come from a fast round and a slow one."""
+    ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
+    return {"our speed-up": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
 
 def sources(subject: Subject, folder: Path, settings: dict[str, Any]) -> Iterator[Path]:

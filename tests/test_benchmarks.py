@@ -60,6 +60,23 @@ def test_synthetic_replies_have_their_length_and_gemma4_reads_them_twice(tmp_pat
     assert useful_work(subject.architecture, workload.sequences)[0] // 1000 == readings
 
 
+def test_speed_up_compares_within_rounds_that_alternate(tiny, tmp_path, monkeypatch):
+    """The machine slows by half after the third turn. The ratio of the medians would be 0.6."""
+    seconds, order = iter([10, 12, 12, 20, 20, 24]), []
+
+    def measure(load):
+        order.append(load.func is methods.engine)
+        return next(seconds), 1.0
+
+    monkeypatch.setattr(throughput, "measure", measure)
+    monkeypatch.setattr(throughput, "product_ceiling", lambda *_: 1e12)
+    subject = Subject(Checkpoint(tiny("gemma3")), False, "float32")
+    workload = Workload(subject, write_lines(tmp_path / "in.jsonl", random_chats(1)))
+    _, theirs, _ = throughput.compare(workload, [throughput.ONE_PASS], 3, {})
+    assert order == [True, False, False, True, True, False]
+    assert [theirs[key] for key in ("our speed-up", "least", "most")] == [1.2, 0.6, 1.2]
+
+
 def test_the_commands_write_json_and_a_plot(tmp_path, monkeypatch):
     monkeypatch.setattr(throughput, "product_ceiling", lambda *_: 1e12)
     words = "--shape smollm2-135m --layers 1 --turns 2 --reply-tokens 9 --against forward-only"
