@@ -69,8 +69,11 @@ def _by_products(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) ->
 
 def _in_two_parts(q: Tensor, k: Tensor, v: Tensor, chunk: Chunk, scale: float) -> Tensor:
     """Attend to the common keys with no mask and to the rest with one, then blend the two."""
-    rest = (_by_head(x.index_select(0, chunk.rest)).expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    bias = None if chunk.visible is None else _bias(chunk.visible, q.dtype)
+    if chunk.visible is None:  # a whole run: its own keys are the last, and need no second copy
+        bias, own = None, (x[chunk.common.stop :] for x in (k, v))
+    else:
+        bias, own = _bias(chunk.visible, q.dtype), (x.index_select(0, chunk.rest) for x in (k, v))
+    rest = (_by_head(x).expand(-1, q.shape[1], -1, -1) for x in own)
     result, log_mass = _flash(q, *rest, is_causal=bias is None, attn_mask=bias, scale=scale)
     if chunk.common.stop == chunk.common.start:
         return result
