@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from feelscope.engine.architecture import Architecture, Attention
-from feelscope.engine.forest import Pack
+from feelscope.engine.forest import CPU_MAX_TOKENS, DEFAULT_MAX_TOKENS, Pack
 from feelscope.engine.products import product
 from feelscope.engine.rope import Rope
 from feelscope.engine.steering import Intervention
@@ -30,6 +30,10 @@ class Model:
         self._frequencies = {rope: torch.tensor(rope, device=self.device) for rope in ropes}
         # Rounded to the weights' dtype first, as transformers does: 73.32 is 73.5 in bfloat16.
         self._embedding_scale = torch.tensor(architecture.embedding_scale).to(self.dtype).item()
+
+    def pack_size(self, max_tokens: int | None) -> int:
+        """The size asked for, or else the one that suits this device."""
+        return max_tokens or (CPU_MAX_TOKENS if self.device.type == "cpu" else DEFAULT_MAX_TOKENS)
 
     def run(
         self, pack: Pack, interventions: Sequence[Intervention] = (), depth: int | None = None

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 from transformers import AutoTokenizer
@@ -169,6 +170,17 @@ def test_a_stopped_build_carries_on_only_from_its_own_sums(
     assert build(max_tokens=300).hash == whole.hash
     assert len(packs) == needed - 2 * resumes
     assert not list(tmp_path.glob("*.sums"))
+
+
+def test_packs_have_the_devices_own_size_unless_one_is_asked_for(build, monkeypatch):
+    run, sizes = Model.run, []
+    monkeypatch.setattr(Model, "run", lambda it, pack: sizes.append(len(pack)) or run(it, pack))
+    usual = "DEFAULT_MAX_TOKENS" if torch.cuda.is_available() else "CPU_MAX_TOKENS"
+    monkeypatch.setattr(f"feelscope.engine.model.{usual}", 300)
+    build()
+    assert 150 < max(sizes) <= 300
+    build(out="asked", max_tokens=900)
+    assert 300 < max(sizes) <= 900
 
 
 def test_a_rerun_changes_nothing_and_other_settings_are_refused(build, tiny, tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import free_memory
-from feelscope.engine.forest import DEFAULT_MAX_TOKENS, Pack, make_packs
+from feelscope.engine.forest import Pack, make_packs
 from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.pooling import Pooling
@@ -93,7 +93,7 @@ class Extractor:
 
     def last_tokens(self, sequences: Sequence[list[int]]) -> Iterator[tuple[list[int], Layers]]:
         """Groups of sequences, by number, each with every layer's state at their last tokens."""
-        packs = make_packs(sequences, self.max_tokens)
+        packs = make_packs(sequences, self.model.pack_size(self.max_tokens))
         with progress("Reading chat histories", sum(map(len, packs))) as advance:
             for pack in packs:
                 pool = Pooling([path[-1:] for path in pack.paths.values()], self.model)
@@ -112,7 +112,7 @@ class Extractor:
         batch: list[tuple[Story, list[int]]] = []
         size = 0
         for story, ids in self.encoder(stories):
-            if batch and size + len(ids) > (self.max_tokens or DEFAULT_MAX_TOKENS):
+            if batch and size + len(ids) > self.model.pack_size(self.max_tokens):
                 yield batch
                 batch, size = [], 0
             batch.append((story, ids))

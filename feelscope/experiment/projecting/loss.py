@@ -56,7 +56,8 @@ def _records(
             if not row.branch and (row.conversation, row.turn) in wanted
         ]
         spans = [span for _, span in chosen]
-        losses = reply_losses(model, spans, make_packs([span.tokens for span in spans], max_tokens))
+        packs = make_packs([span.tokens for span in spans], model.pack_size(max_tokens))
+        losses = reply_losses(model, spans, packs)
         yield [
             {"conversation": row.conversation, "turn": row.turn, "loss": losses.get(number)}
             for number, (row, _) in enumerate(chosen)

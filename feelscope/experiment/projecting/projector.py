@@ -11,7 +11,7 @@ import torch
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.directions import Directions
-from feelscope.engine.forest import CPU_MAX_TOKENS, DEFAULT_MAX_TOKENS, Pack, make_packs
+from feelscope.engine.forest import Pack, make_packs
 from feelscope.engine.model import Model
 from feelscope.engine.reading import Span, read_spans
 from feelscope.engine.shrinking import warn_of_shrinking
@@ -66,8 +66,7 @@ class Projector:
         max_tokens: int | None,
     ) -> None:
         self._model, self._chat, self._context = model, chat, context
-        usual = CPU_MAX_TOKENS if model.device.type == "cpu" else DEFAULT_MAX_TOKENS
-        self._max_tokens = max_tokens or usual
+        self._max_tokens = model.pack_size(max_tokens)
         self._probes = {stem: Probe(x, model.kernels, model.device) for stem, x in sets.items()}
         self._host, self._device = threading.Lock(), threading.Lock()
 
