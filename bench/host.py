@@ -17,7 +17,8 @@ from bench.record import bar_chart, out_option, save, show
 from bench.shapes import SHAPES, write_stand_in
 from bench.workload import Subject, Workload, write_synthetic
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.forest import DEFAULT_MAX_TOKENS
+from feelscope.engine.forest import Pack, make_packs
+from feelscope.engine.reading import Span
 from feelscope.engine.speed import useful_work
 from feelscope.engine.store.shelf import Result
 from feelscope.experiment.projecting.projector import Done, Prepared, Projector
@@ -29,10 +30,12 @@ class Instant(Projector):
     def __init__(self, workload: Workload) -> None:
         subject = workload.subject
         self._chat, self._context = subject.chat, subject.checkpoint.context
-        self._max_tokens = DEFAULT_MAX_TOKENS
         self._windows = {layer.window for layer in subject.architecture.layers}
         layers = len(subject.architecture.layers)
         self._shapes = {"projections": [layers, workload.count], "norms": [layers], "null": [500]}
+
+    def _pack(self, spans: list[Span]) -> list[Pack]:
+        return make_packs([span.tokens for span in spans])
 
     def launch(self, prepared: Prepared, on_tokens: object = None) -> Callable[[], Done]:
         for pack in prepared.packs:

@@ -60,6 +60,13 @@ def test_synthetic_replies_have_their_length_and_gemma4_reads_them_twice(tmp_pat
     assert useful_work(subject.architecture, workload.sequences)[0] // 1000 == readings
 
 
+def test_the_usual_packs_read_gemma4s_eight_turns_once(tmp_path, tiny):
+    subject = Subject(Checkpoint(str(write_stand_in("gemma-4-31b", tmp_path))), True, "float32")
+    workload = Workload(subject, write_synthetic(tmp_path / "in.jsonl", subject.words, 1, 8, 1000))
+    packs = Subject(Checkpoint(tiny("llama")), False, "float32").load().pack(workload.sequences)
+    assert sum(map(len, packs)) == useful_work(subject.architecture, workload.sequences)[0]
+
+
 def test_speed_up_compares_within_rounds_that_alternate(tiny, tmp_path, monkeypatch):
     """The machine slows by half after the third turn. The ratio of the medians would be 0.6."""
     seconds, order = iter([10, 12, 12, 20, 20, 24]), []

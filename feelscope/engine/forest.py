@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 DEFAULT_MAX_TOKENS = 32_768
-# A CPU gains nothing from a larger pack, and pays page faults for its tensors at every layer.
+# A CPU pays page faults for a larger pack's tensors at every layer, so it needs a reason for one.
 CPU_MAX_TOKENS = 8192
 
 
@@ -24,15 +24,21 @@ class Pack:
 
 
 def make_packs(
-    sequences: Sequence[Sequence[int] | np.ndarray], max_tokens: int | None = None
+    sequences: Sequence[Sequence[int] | np.ndarray],
+    max_tokens: int | None = None,
+    enough: int | None = None,
 ) -> list[Pack]:
-    """Every sequence lies whole in exactly one pack. Empty sequences lie in none."""
+    """Every sequence lies whole in exactly one pack. Empty sequences lie in none.
+
+    A pack grows past `enough` tokens only where a cut would repeat a long prefix.
+    """
     arrays = {n: np.asarray(ids, np.int32) for n, ids in enumerate(sequences) if len(ids)}
     # Any order of the bytes brings sequences with a common prefix together.
     order = sorted(arrays, key=lambda number: arrays[number].tobytes())
     ordered = [arrays[number] for number in order]
     shared = [0, *map(_common_prefix, ordered, ordered[1:])]
-    groups = _group([len(ids) for ids in ordered], shared, max_tokens or DEFAULT_MAX_TOKENS)
+    max_tokens = max_tokens or DEFAULT_MAX_TOKENS
+    groups = _group([len(ids) for ids in ordered], shared, max_tokens, enough or max_tokens)
     return [_lay_out(order[a:b], ordered[a:b], [0, *shared[a + 1 : b]]) for a, b in groups]
 
 
@@ -42,7 +48,7 @@ def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _group(lengths: list[int], shared: list[int], max_tokens: int) -> list[tuple[int, int]]:
+def _group(lengths: list[int], shared: list[int], most: int, enough: int) -> list[tuple[int, int]]:
     """Cut sorted sequences into ranges. A cut repeats the prefix shared across it, so neighbours
     that share most are joined first."""
     stop_of = {i: i + 1 for i in range(len(lengths))}
@@ -52,8 +58,10 @@ def _group(lengths: list[int], shared: list[int], max_tokens: int) -> list[tuple
         left = start_of[right]
         size = sizes[left] + sizes[right] - shared[right]
         length = max(longest[left], longest[right])
+        # A larger pack is some percent slower, which a repeat of this length would be too.
+        budget = most if shared[right] >= enough // 16 else min(most, enough)
         # A sequence that fills a pack still takes its twigs along, or each would repeat all of it.
-        if size <= max(max_tokens, length + max_tokens // 4):
+        if size <= max(budget, length + budget // 4):
             sizes[left], longest[left] = size, length
             stop_of[left] = stop_of.pop(right)
             start_of[stop_of[left]] = left

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from feelscope.engine.architecture import Architecture, Attention
-from feelscope.engine.forest import CPU_MAX_TOKENS, DEFAULT_MAX_TOKENS, Pack
+from feelscope.engine.forest import CPU_MAX_TOKENS, DEFAULT_MAX_TOKENS, Pack, make_packs
 from feelscope.engine.products import product
 from feelscope.engine.rope import Rope
 from feelscope.engine.steering import Intervention
@@ -34,6 +35,12 @@ class Model:
     def pack_size(self, max_tokens: int | None) -> int:
         """The size asked for, or else the one that suits this device."""
         return max_tokens or (CPU_MAX_TOKENS if self.device.type == "cpu" else DEFAULT_MAX_TOKENS)
+
+    def pack(
+        self, sequences: Sequence[Sequence[int] | np.ndarray], max_tokens: int | None = None
+    ) -> list[Pack]:
+        """A size that is asked for is a limit; the device's own gives way to a branching tree."""
+        return make_packs(sequences, max_tokens, self.pack_size(max_tokens))
 
     def run(
         self, pack: Pack, interventions: Sequence[Intervention] = (), depth: int | None = None

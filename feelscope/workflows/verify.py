@@ -15,7 +15,6 @@ from feelscope.engine.device import (
     default_device,
     free_memory,
 )
-from feelscope.engine.forest import make_packs
 from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.parity import LayerError, compare_layers, last_path_states
@@ -86,7 +85,7 @@ def _speed(model: Model, context: int) -> Speed:
     if model.kernels.name == "triton" and model.device.type == "cpu":
         shape = 1, min(64, context)  # the interpreter
     sequences = list(np.random.default_rng(0).integers(model.architecture.vocabulary, size=shape))
-    packs = make_packs(sequences)
+    packs = model.pack(sequences)
     seconds = timed(lambda: [list(model.run(pack)) for pack in packs], model.device)
     tokens, flops = useful_work(model.architecture, sequences)
     ceiling = product_ceiling(model.architecture, model.device, model.dtype, min(4.0, seconds))

@@ -93,7 +93,7 @@ class Extractor:
 
     def last_tokens(self, sequences: Sequence[list[int]]) -> Iterator[tuple[list[int], Layers]]:
         """Groups of sequences, by number, each with every layer's state at their last tokens."""
-        packs = make_packs(sequences, self.model.pack_size(self.max_tokens))
+        packs = self.model.pack(sequences, self.max_tokens)
         with progress("Reading chat histories", sum(map(len, packs))) as advance:
             for pack in packs:
                 pool = Pooling([path[-1:] for path in pack.paths.values()], self.model)

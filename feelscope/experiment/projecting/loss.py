@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.forest import make_packs
 from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.reading import reply_losses
@@ -56,7 +55,7 @@ def _records(
             if not row.branch and (row.conversation, row.turn) in wanted
         ]
         spans = [span for _, span in chosen]
-        packs = make_packs([span.tokens for span in spans], model.pack_size(max_tokens))
+        packs = model.pack([span.tokens for span in spans], max_tokens)
         losses = reply_losses(model, spans, packs)
         yield [
             {"conversation": row.conversation, "turn": row.turn, "loss": losses.get(number)}

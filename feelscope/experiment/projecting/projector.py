@@ -11,7 +11,7 @@ import torch
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.directions import Directions
-from feelscope.engine.forest import Pack, make_packs
+from feelscope.engine.forest import Pack
 from feelscope.engine.model import Model
 from feelscope.engine.reading import Span, read_spans
 from feelscope.engine.shrinking import warn_of_shrinking
@@ -66,7 +66,7 @@ class Projector:
         max_tokens: int | None,
     ) -> None:
         self._model, self._chat, self._context = model, chat, context
-        self._max_tokens = model.pack_size(max_tokens)
+        self._max_tokens = max_tokens
         self._probes = {stem: Probe(x, model.kernels, model.device) for stem, x in sets.items()}
         self._host, self._device = threading.Lock(), threading.Lock()
 
@@ -124,12 +124,12 @@ class Projector:
         return ProjectionTap(probe, output.layers, len(spans))
 
     def _pack(self, spans: list[Span]) -> list[Pack]:
-        return make_packs([span.tokens for span in spans], self._max_tokens)
+        return self._model.pack([span.tokens for span in spans], self._max_tokens)
 
     def _smaller_packs(self, prepared: Prepared) -> list[Pack]:
         limit = failed = max(map(len, prepared.packs), default=0)
         while limit > 1:
-            self._max_tokens = limit = min(self._max_tokens, limit // 2)
+            self._max_tokens = limit = min(self._max_tokens or limit, limit // 2)
             packs = self._pack(prepared.spans)
             if max(map(len, packs)) < failed:
                 warn_of_shrinking(limit)
