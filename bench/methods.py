@@ -74,7 +74,7 @@ class Hooked:
 
     def __init__(self, workload: Workload) -> None:
         self._device = default_device()
-        self._decoder = _decoder(workload.subject)
+        self._decoder = load_decoder(workload.subject)
         self._directions = torch.tensor(workload.directions.directions, device=self._device)
         self._center = torch.tensor(workload.directions.center, device=self._device)
         for layer, block in enumerate(self._decoder.layers):
@@ -96,7 +96,7 @@ class Hooked:
         self._found.append((torch.stack(pooled) - self._center[layer]) @ self._directions[layer].T)
 
 
-def _decoder(subject: Subject) -> Any:
+def load_decoder(subject: Subject) -> Any:
     options: dict[str, Any] = {"dtype": DTYPES[subject.dtype], "attn_implementation": "sdpa"}
     if subject.random:
         with default_device():

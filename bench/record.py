@@ -7,6 +7,7 @@ import sys
 from datetime import date
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,18 @@ def machine() -> Row:
 def save(name: str, rows: list[Row], out: Path) -> Path:
     record = {"date": str(date.today()), "arguments": sys.argv[1:], **machine(), "rows": rows}
     out.mkdir(parents=True, exist_ok=True)
+    _set_aside(name, out)
     path = out / f"{name}.json"
     path.write_text(json.dumps(record, indent=2) + "\n")
     return path
+
+
+def _set_aside(name: str, out: Path) -> None:
+    """An earlier run may have had other settings, so it is kept, as NAME.1, NAME.2 and so on."""
+    number = next(n for n in count(1) if not (out / f"{name}.{n}.json").exists())
+    for suffix in ("json", "png"):
+        if (earlier := out / f"{name}.{suffix}").exists():
+            earlier.rename(out / f"{name}.{number}.{suffix}")
 
 
 def show(title: str, rows: list[Row]) -> None:

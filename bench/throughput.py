@@ -54,12 +54,12 @@ def compare(workload: Workload, against: list[str], rounds: int, vllm_args: Any)
             extra = [vllm_args] if name == "vllm" else []
             results[name].append(measure(partial(METHODS[name], workload, *extra)))
     times = {name: [seconds for seconds, _ in found] for name, found in results.items()}
-    ceiling = statistics.median(ceilings)
     for name in names:
         taken = statistics.median(times[name])
         last_only = [spans[-1].tokens for spans in workload.conversations]
         read = last_only if name == ONE_PASS else workload.sequences
         tokens, flops = useful_work(subject.architecture, read)
+        shares = [flops / t / ceiling for t, ceiling in zip(times[name], ceilings, strict=True)]
         yield {
             "method": name,
             "tokens": tokens,
@@ -67,11 +67,12 @@ def compare(workload: Workload, against: list[str], rounds: int, vllm_args: Any)
             "tokens/s": tokens / taken,
             "replies/s": len(workload.sequences) / taken,
             "TFLOP/s": flops / taken / 1e12,
-            "of ceiling": flops / taken / ceiling,
+            "of ceiling": statistics.median(shares),
             # vLLM takes a set share of the GPU, in a process of its own.
             "peak GB": None if name == "vllm" else max(peak for _, peak in results[name]),
         } | speed_up(times[OURS], times[name])
-    yield {"method": "matrix-product ceiling", "TFLOP/s": ceiling / 1e12}
+    yield {"method": "matrix-product ceiling", "TFLOP/s": statistics.median(ceilings) / 1e12}
+    yield {"method": "weights alone", "peak GB": subject.weights_gb}
 
 
 def speed_up(ours: list[float], theirs: list[float]) -> Row:

@@ -1,6 +1,7 @@
 """What a benchmark reads: a model, conversations in a file, and directions."""
 
 import json
+import math
 import random
 import re
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.loading import load_model
 from feelscope.engine.model import Model
 from feelscope.engine.reading import Span
-from feelscope.engine.weights import Weights
+from feelscope.engine.weights import Weights, tensor_shapes
 from feelscope.experiment.projecting.source import Source
 from feelscope.experiment.projecting.tokenising import tokenise
 from feelscope.kernels.registry import load_kernels
@@ -50,6 +51,11 @@ class Subject:
         tokenizer = self.checkpoint.tokenizer
         texts = tokenizer.batch_decode([[n] for n in range(min(len(tokenizer), 30_000))])
         return [text for text in texts if re.fullmatch(" [a-z]{2,5}", text)]
+
+    @property
+    def weights_gb(self) -> float:
+        shapes = tensor_shapes(self.architecture, len(self.architecture.layers)).values()
+        return sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize / 1e9
 
     def load(self) -> Model:
         if not self.random:

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import host, methods, throughput
+from bench import host, loading, methods, record, throughput
 from bench.shapes import make_config, write_stand_in
 from bench.workload import Subject, Workload, write_synthetic
 from feelscope.engine.architecture import read_architecture
@@ -64,7 +64,8 @@ def test_the_usual_packs_read_gemma4s_eight_turns_once(tmp_path, tiny):
     subject = Subject(Checkpoint(str(write_stand_in("gemma-4-31b", tmp_path))), True, "float32")
     workload = Workload(subject, write_synthetic(tmp_path / "in.jsonl", subject.words, 1, 8, 1000))
     packs = Subject(Checkpoint(tiny("llama")), False, "float32").load().pack(workload.sequences)
-    assert sum(map(len, packs)) == useful_work(subject.architecture, workload.sequences)[0]
+    distinct, _ = useful_work(subject.architecture, workload.sequences)
+    assert sum(map(len, packs)) < 1.01 * distinct  # only the short opening may be repeated
 
 
 def test_speed_up_compares_within_rounds_that_alternate(tiny, tmp_path, monkeypatch):
@@ -75,13 +76,33 @@ def test_speed_up_compares_within_rounds_that_alternate(tiny, tmp_path, monkeypa
         order.append(load.func is methods.engine)
         return next(seconds), 1.0
 
+    ceilings = iter([1e12, 1e12, 5e11])
     monkeypatch.setattr(throughput, "measure", measure)
-    monkeypatch.setattr(throughput, "product_ceiling", lambda *_: 1e12)
+    monkeypatch.setattr(throughput, "product_ceiling", lambda *_: next(ceilings))
     subject = Subject(Checkpoint(tiny("gemma3")), False, "float32")
     workload = Workload(subject, write_lines(tmp_path / "in.jsonl", random_chats(1)))
-    _, theirs, _ = throughput.compare(workload, [throughput.ONE_PASS], 3, {})
+    ours, theirs, *_ = throughput.compare(workload, [throughput.ONE_PASS], 3, {})
     assert order == [True, False, False, True, True, False]
     assert [theirs[key] for key in ("our speed-up", "least", "most")] == [1.2, 0.6, 1.2]
+    assert ours["of ceiling"] == pytest.approx(2 * ours["TFLOP/s"])  # as in 10 seconds, not 20
+
+
+def test_the_weights_size_is_smollm2s_published_one(tmp_path):
+    subject = Subject(Checkpoint(str(write_stand_in("smollm2-135m", tmp_path))), True, "bfloat16")
+    assert subject.weights_gb == pytest.approx(2 * 134_515_008 / 1e9, rel=1e-5)
+
+
+def test_a_new_result_keeps_the_earlier_ones(tmp_path):
+    for number in range(3):
+        record.save("qwen-2.5", [{"run": number}], tmp_path).with_suffix(".png").touch()
+    for number, name in enumerate(["qwen-2.5.1", "qwen-2.5.2", "qwen-2.5"]):
+        assert json.loads((tmp_path / f"{name}.json").read_text())["rows"] == [{"run": number}]
+        assert (tmp_path / f"{name}.png").exists()
+
+
+def test_both_loaders_reach_the_same_first_state(tiny):
+    subject = Subject(Checkpoint(tiny("gemma3")), False, "float32")
+    assert relative_error(loading.ours(subject), loading.theirs(subject)) < 1e-4
 
 
 def test_the_commands_write_json_and_a_plot(tmp_path, monkeypatch):
