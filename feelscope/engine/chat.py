@@ -54,14 +54,11 @@ class Chat:
 
         Prompts repeat each other's turns, so each distinct turn is tokenised only once.
         """
-        split = [[piece for piece in self._boundary.split(text) if piece] for text in texts]
+        split = [self._turns(text) for text in texts]
         pieces = list(dict.fromkeys(itertools.chain.from_iterable(split)))
         if not pieces:
             return [[] for _ in texts]
-        encoded = self.tokenizer(
-            pieces, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        ids = dict(zip(pieces, encoded["input_ids"], strict=True))
+        ids = dict(zip(pieces, self._ids(pieces), strict=True))
         return [list(itertools.chain.from_iterable(map(ids.get, parts))) for parts in split]  # type: ignore[arg-type]
 
     def decode(self, reply_ids: Sequence[int]) -> str:
@@ -89,8 +86,23 @@ class Chat:
                 stream = DecodeStream(skip_special_tokens=False)
         return pieces
 
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        if not self.tokenizer.is_fast:
+            return [
+                self.tokenizer.encode(x, add_special_tokens=False, verbose=False) for x in texts
+            ]
+        # transformers would have each token's offsets worked out too, which is much slower.
+        core = self.tokenizer.backend_tokenizer
+        core.no_truncation()  # a tokenizer.json can ask for either
+        core.no_padding()
+        return [found.ids for found in core.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _turns(self, text: str) -> list[str]:
+        edges = [0, *(found.start() for found in self._boundary.finditer(text)), len(text)]
+        return [text[start:stop] for start, stop in itertools.pairwise(edges) if stop > start]
+
     def _turn_boundary(self) -> re.Pattern[str]:
-        """Matches just before the template's special tokens, where the tokenizer splits anyway."""
+        """Matches the template's special tokens, before which the tokenizer splits anyway."""
         added = self.tokenizer.added_tokens_decoder.values()
         safe = [
             re.escape(token.content)
@@ -100,4 +112,4 @@ class Chat:
             and not (token.lstrip or token.single_word or token.normalized)
             and sum(token.content in other.content for other in added) == 1
         ]
-        return re.compile(f"(?={'|'.join(safe)})" if safe else "(?!)")
+        return re.compile("|".join(safe) or "(?!)")

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import ByT5Tokenizer
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
@@ -19,6 +20,20 @@ def chat(tiny):
 @given(batch=st.lists(texts, max_size=4))
 def test_tokenising_turn_by_turn_equals_tokenising_whole(chat, batch):
     assert chat.encode(batch) == [chat.tokenizer.encode(x, add_special_tokens=False) for x in batch]
+
+
+def test_a_tokenizers_own_truncation_and_padding_are_ignored(tiny):
+    chat, batch = Chat(Checkpoint(tiny("gemma3"))), ["hello " * 20, "a"]
+    whole = [chat.tokenizer.encode(x, add_special_tokens=False) for x in batch]
+    chat.tokenizer.backend_tokenizer.enable_truncation(4)
+    chat.tokenizer.backend_tokenizer.enable_padding()
+    assert chat.encode(batch) == whole
+
+
+def test_a_tokenizer_written_in_python_works_too(tiny):
+    checkpoint = Checkpoint(tiny("llama"))
+    checkpoint.tokenizer = ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>")
+    assert Chat(checkpoint).prompt_ids([("user", "ab")]) == [ord("a") + 3, ord("b") + 3, 1]
 
 
 @given(text=texts)
