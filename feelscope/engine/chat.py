@@ -93,8 +93,10 @@ class Chat:
             ]
         # transformers would have each token's offsets worked out too, which is much slower.
         core = self.tokenizer.backend_tokenizer
-        core.no_truncation()  # a tokenizer.json can ask for either
+        # As it does on every call: these three stay as tokenizer.json or the last caller left them.
+        core.no_truncation()
         core.no_padding()
+        core.encode_special_tokens = self.tokenizer.split_special_tokens
         return [found.ids for found in core.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _turns(self, text: str) -> list[str]:

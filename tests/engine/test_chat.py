@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import ByT5Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
@@ -22,12 +23,25 @@ def test_tokenising_turn_by_turn_equals_tokenising_whole(chat, batch):
     assert chat.encode(batch) == [chat.tokenizer.encode(x, add_special_tokens=False) for x in batch]
 
 
-def test_a_tokenizers_own_truncation_and_padding_are_ignored(tiny):
-    chat, batch = Chat(Checkpoint(tiny("gemma3"))), ["hello " * 20, "a"]
+def test_settings_that_an_earlier_call_left_in_the_tokenizer_are_ignored(tiny):
+    chat, batch = Chat(Checkpoint(tiny("gemma3"))), ["hello " * 20, "<bos>a"]
     whole = [chat.tokenizer.encode(x, add_special_tokens=False) for x in batch]
-    chat.tokenizer.backend_tokenizer.enable_truncation(4)
-    chat.tokenizer.backend_tokenizer.enable_padding()
+    chat.tokenizer(batch, truncation=True, max_length=4, padding=True, split_special_tokens=True)
     assert chat.encode(batch) == whole
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_a_leading_space_is_added_where_the_tokenizer_would_add_it(tiny, scheme):
+    """Llama 2's kind of tokenizer tells the start of a text by its offset."""
+    core = Tokenizer(models.BPE({"▁": 0, "a": 1, "b": 2}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    checkpoint = Checkpoint(tiny("llama"))
+    checkpoint.tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", chat_template="<s>"
+    )
+    batch = ["ab<s>ba<s> a", "<s>ab", "b a"]
+    whole = [checkpoint.tokenizer.encode(x, add_special_tokens=False) for x in batch]
+    assert Chat(checkpoint).encode(batch) == whole
 
 
 def test_a_tokenizer_written_in_python_works_too(tiny):
