@@ -13,7 +13,6 @@ from transformers import AutoModel
 
 from bench.workload import Subject, Workload, write_synthetic
 from feelscope.engine.device import DTYPES, default_device
-from feelscope.engine.forest import make_packs
 from feelscope.engine.reading import Span
 from feelscope.experiment.projecting.job import Job, Request
 from feelscope.experiment.projecting.merging import merge_sets
@@ -65,7 +64,7 @@ def forward_only(workload: Workload) -> Call:
     projector = Projector(model, subject.chat, subject.checkpoint.context, {}, subject.max_tokens)
     everything = [(plan(workload), list(range(len(source.digests))))]
     packs = [pack for task in tasks(everything) for pack in projector.prepare(task).packs]
-    list(model.run(make_packs(workload.sequences[:1])[0]))
+    list(model.run(model.pack(workload.sequences[:1])[0]))
     return lambda: [len(list(model.run(pack))) for pack in packs]
 
 

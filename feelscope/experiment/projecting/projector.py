@@ -129,7 +129,7 @@ class Projector:
     def _smaller_packs(self, prepared: Prepared) -> list[Pack]:
         limit = failed = max(map(len, prepared.packs), default=0)
         while limit > 1:
-            self._max_tokens = limit = min(self._max_tokens or limit, limit // 2)
+            self._max_tokens = limit = min(self._model.pack_size(self._max_tokens), limit // 2)
             packs = self._pack(prepared.spans)
             if max(map(len, packs)) < failed:
                 warn_of_shrinking(limit)
