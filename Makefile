@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEED_GPU = $(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU here.')"
 
-.PHONY: demo test lint test-vllm gpu-check gpu-bench
+.PHONY: demo test test-all lint reference test-vllm gpu-check gpu-bench
 
 demo: .venv/installed
 	$(BIN)/feelscope demo --out demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-all: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "slow or not slow"
+
+reference: .venv/installed
+	$(BIN)/python -m scripts.reference
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -25,7 +31,7 @@ gpu-check: need-gpu
 		tests/engine/test_model.py tests/engine/test_loading.py tests/workflows/test_project.py
 	$(PYTHON) -m bench.throughput --shape gemma-3-27b --conversations 8
 
-# The benchmark comes in pieces, each a target: gpu-pass-gemma-3-27b, say. docs/performance.md has
+# The benchmark comes in pieces, each a target: gpu-pass-gemma-3-27b, say. bench/README.md has
 # the estimates that size them. FLAGS go to bench.throughput, and win over ours.
 OUT = bench/results
 SHAPES = gemma-3-27b gemma-4-31b gemma-4-26b-a4b

@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from bench.record import Row, out_option, save, update
+from bench.record import Measurement, out_option, save, update
 from bench.shapes import stand_in_tokenizer
 from bench.small_models import VOCABULARY, WINDOW, write_small
 from feelscope.engine.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ def their_results(model: Any, blocks: Any, ids: list[int]) -> tuple[Tensor, Tens
     return torch.stack([outputs[layer] for layer in ran]), logits
 
 
-def worst_errors(ours: ForwardPass, theirs: Any, blocks: Any) -> Row:
+def worst_errors(ours: ForwardPass, theirs: Any, blocks: Any) -> Measurement:
     """The relative error of the worst row of the states, and of the logits unless it has none."""
     sequences, errors = branching_sequences(), defaultdict[str, list[Tensor]](list)
     for pack in ours.pack(sequences):
@@ -75,7 +75,7 @@ def _worst(found: Tensor, wanted: Tensor) -> Tensor:
     return ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max().nan_to_num(torch.inf)
 
 
-def try_one(model_type: str, folder: Path, **options: Any) -> Row:
+def try_one(model_type: str, folder: Path, **options: Any) -> Measurement:
     try:
         write_small(model_type, folder, stand_in_tokenizer(VOCABULARY))
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
@@ -110,7 +110,7 @@ def main(model_types: tuple[str, ...], stream_weights: bool, out: Path) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    rows: list[Row] = []
+    rows: list[Measurement] = []
     path = save("architectures", rows, out)
     for name in model_types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         with tempfile.TemporaryDirectory() as folder:

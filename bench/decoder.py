@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from bench.workload import Subject
+from bench.workload import TimedModel
 from feelscope.engine.device import DTYPES, default_device
 from feelscope.engine.tensors import TensorSource
 
 
-def load_decoder(subject: Subject, attention: str = "sdpa") -> Any:
-    dtype, device = DTYPES[subject.dtype], default_device()
-    if subject.random:
-        decoder = empty_decoder(subject, attention)
-        fill(decoder, "", subject.tensors(), dtype)
+def load_decoder(timed_model: TimedModel, attention: str = "sdpa") -> Any:
+    dtype, device = DTYPES[timed_model.dtype], default_device()
+    if timed_model.random:
+        decoder = empty_decoder(timed_model, attention)
+        fill(decoder, "", timed_model.tensors(), dtype)
         return decoder
-    subject.checkpoint.weight_files()
+    timed_model.checkpoint.weight_files()
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention}
     if find_spec("accelerate"):  # with it, the weights go straight to the device, as ours do
         options["device_map"] = device
-    model = AutoModel.from_pretrained(subject.checkpoint.folder, **options)
+    model = AutoModel.from_pretrained(timed_model.checkpoint.folder, **options)
     return getattr(model, "language_model", model).to(device)
 
 
-def empty_decoder(subject: Subject, attention: str = "sdpa") -> Any:
+def empty_decoder(timed_model: TimedModel, attention: str = "sdpa") -> Any:
     """Its weights are on the meta device, and take no memory until `fill` gives them values."""
-    config = copy.deepcopy(subject.checkpoint.config)  # from_config writes its options into it
+    config = copy.deepcopy(timed_model.checkpoint.config)  # from_config writes its options into it
     with torch.device("meta"):
         decoder: Any = AutoModel.from_config(config, attn_implementation=attention)
     # No checkpoint holds the rotary frequencies or the embedding's scale.

@@ -10,7 +10,7 @@ from bench import methods
 from bench.measure import measure
 from bench.record import bar_chart, out_option, save, show
 from bench.shapes import SHAPES, write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.cli import options
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype
@@ -30,14 +30,14 @@ def main(shape: str, layers: int | None, conversations: int, dtype: str, out: Pa
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_stand_in(shape, Path(scratch, shape), layers)
-        subject = Subject(Checkpoint(str(folder)), True, choose_dtype(dtype))
+        timed_model = TimedModel(Checkpoint(str(folder)), True, choose_dtype(dtype))
         for case in (USUAL | {name: value} for name in VARIED for value in VARIED[name]):
             turns, length, count = case.values()
             path = Path(scratch, "in.jsonl")
-            write_synthetic(path, subject.words, conversations, turns, length)
-            workload = Workload(subject, path, count)
+            write_synthetic(path, timed_model.words, conversations, turns, length)
+            workload = Workload(timed_model, path, count)
             seconds, peak = measure(partial(methods.engine, workload))
-            tokens, _ = useful_work(subject.architecture, workload.sequences)
+            tokens, _ = useful_work(timed_model.architecture, workload.sequences)
             found = {"tokens": tokens, "seconds": seconds, "tokens/s": tokens / seconds}
             rows.append(case | found | {"peak GB": peak})
     show(shape, rows)

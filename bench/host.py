@@ -15,12 +15,12 @@ from bench.measure import measure
 from bench.methods import file_to_hdf5
 from bench.record import bar_chart, out_option, save, show
 from bench.shapes import SHAPES, write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.forest import Pack, make_packs
 from feelscope.engine.reading import Span
 from feelscope.engine.speed import useful_work
-from feelscope.engine.store.shelf import Result
+from feelscope.engine.store.blocks import Result
 from feelscope.experiment.projecting.projector import Done, Prepared, Projector
 from feelscope.kernels.blocks import plan_blocks
 from feelscope.kernels.mask import ForestMask
@@ -28,10 +28,10 @@ from feelscope.kernels.mask import ForestMask
 
 class Instant(Projector):
     def __init__(self, workload: Workload) -> None:
-        subject = workload.subject
-        self.tokeniser = subject.tokeniser
-        self._windows = {layer.window for layer in subject.architecture.layers}
-        layers = len(subject.architecture.layers)
+        timed_model = workload.timed_model
+        self.tokeniser = timed_model.tokeniser
+        self._windows = {layer.window for layer in timed_model.architecture.layers}
+        layers = len(timed_model.architecture.layers)
         self._shapes = {"projections": [layers, workload.count], "norms": [layers], "null": [500]}
 
     def _pack(self, spans: list[Span]) -> list[Pack]:
@@ -56,11 +56,13 @@ def main(shape: tuple[str, ...], conversations: int, out: Path) -> None:
     for name in shape:
         with tempfile.TemporaryDirectory() as scratch:
             folder = write_stand_in(name, Path(scratch, name))
-            subject = Subject(Checkpoint(str(folder)), True, "bfloat16")
-            path = write_synthetic(Path(scratch, "in.jsonl"), subject.words, conversations, 8, 1000)
-            workload = Workload(subject, path)
+            timed_model = TimedModel(Checkpoint(str(folder)), True, "bfloat16")
+            path = write_synthetic(
+                Path(scratch, "in.jsonl"), timed_model.words, conversations, 8, 1000
+            )
+            workload = Workload(timed_model, path)
             seconds, _ = measure(partial(file_to_hdf5, workload, Instant(workload)))
-            tokens, _ = useful_work(subject.architecture, workload.sequences)
+            tokens, _ = useful_work(timed_model.architecture, workload.sequences)
         rows.append(
             {"shape": name, "tokens": tokens, "seconds": seconds, "tokens/s": tokens / seconds}
         )

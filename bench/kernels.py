@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.record import Row, bar_chart, out_option, save, show, update
+from bench.record import Measurement, bar_chart, out_option, save, show, update
 from bench.shapes import SHAPES, make_config
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.device import DTYPES, default_device
@@ -62,7 +62,9 @@ def useful_flops(case: Case) -> int | None:
     return None
 
 
-def shape_rows(name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Row]:
+def shape_rows(
+    name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype
+) -> Iterator[Measurement]:
     from feelscope.kernels.tuning import tune  # only now, since --smoke chooses the interpreter
 
     start = time.perf_counter()
@@ -77,7 +79,7 @@ def shape_rows(name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype) ->
 
 def candidate_rows(
     name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype, choice: Choice
-) -> Iterator[Row]:
+) -> Iterator[Measurement]:
     """Timed afresh, on this pack. For the experts that is all of them, with one tile changed."""
     from feelscope.kernels.tuning import tunable
 
@@ -86,7 +88,11 @@ def candidate_rows(
         wanted, flops = case.run(load_kernels("torch")), useful_flops(case) or 0
         for tile in work.candidates:
             kernels = tiled_kernels(choice._replace(tiles={**choice.tiles, work.name: tile}))
-            row: Row = {"name": f"{name} {work.name}", "tokens": len(mask), "tile": str(tile)}
+            row: Measurement = {
+                "name": f"{name} {work.name}",
+                "tokens": len(mask),
+                "tile": str(tile),
+            }
             row["chosen"] = "yes" if tile == choice.tiles[work.name] else "no"
             try:
                 row["error"] = worst_row(case.run(kernels), wanted)
@@ -102,7 +108,7 @@ def _seconds(case: Case, kernels: Kernels, mask: ForestMask) -> float:
     return gpu_seconds(call) if mask.device.type == "cuda" else timed(call, mask.device)
 
 
-def cpu_attention_rows(lengths: list[int], rounds: int) -> Iterator[Row]:
+def cpu_attention_rows(lengths: list[int], rounds: int) -> Iterator[Measurement]:
     """One sequence at SmolLM2's heads, against the causal SDPA call that transformers makes."""
     shape = real_shape("smollm2-135m")
     for length in lengths:
@@ -118,9 +124,9 @@ def cpu_attention_rows(lengths: list[int], rounds: int) -> Iterator[Row]:
         yield _row(f"smollm2 attention {length}", length, seconds, useful_flops(case))
 
 
-def _row(name: str, tokens: int, seconds: dict[str, float], flops: int | None) -> Row:
+def _row(name: str, tokens: int, seconds: dict[str, float], flops: int | None) -> Measurement:
     ours, baseline = seconds.values()
-    row: Row = {"name": name, "tokens": tokens}
+    row: Measurement = {"name": name, "tokens": tokens}
     row |= {f"{path}_ms": 1e3 * value for path, value in seconds.items()}
     return row | {"speedup": baseline / ours, "tflops": flops and flops / ours / 1e12}
 
@@ -154,7 +160,7 @@ def main(
     _report(title + "-smoke" * smoke, rows, out)
 
 
-def _report(title: str, rows: Iterator[Row], out: Path) -> None:
+def _report(title: str, rows: Iterator[Measurement], out: Path) -> None:
     """Each row is saved as it comes, so a run that is stopped keeps what it measured."""
     path, done = save(title, [], out), []
     for row in rows:

@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import feelscope
-from bench.record import Row, bar_chart, out_option, save, show, update
+from bench.record import Measurement, bar_chart, out_option, save, show, update
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, choose_dtype, default_device
 from feelscope.engine.speed import timed
@@ -64,7 +64,7 @@ def with_hooks(model: str, dtype: str, vectors: dict[str, np.ndarray]) -> Callab
     return read
 
 
-def compared(name: str, target: float, ours: list[float], theirs: list[float]) -> Row:
+def compared(name: str, target: float, ours: list[float], theirs: list[float]) -> Measurement:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     medians = {"ours": statistics.median(ours), "against": statistics.median(theirs)}
     spread = {"ratio": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
@@ -81,7 +81,7 @@ def in_turns(calls: list[Callable[[], Any]], rounds: int) -> list[list[float]]:
     return times
 
 
-def short_work(model: str, dtype: str, rounds: int) -> list[Row]:
+def short_work(model: str, dtype: str, rounds: int) -> list[Measurement]:
     reader = feelscope.load(model, dtype=dtype)
     vectors, short, longer = directions(reader), chat(1, 20), [chat(4, 100)]
     hooked, layer = with_hooks(model, dtype, vectors), reader.layers * 2 // 3
@@ -119,7 +119,7 @@ def read_once(model: str, dtype: str, messages: Messages, depth: int) -> tuple[f
     return seconds, peak / 1e9, int(last.prompt_tokens + last.reply_tokens)
 
 
-def many_turns(model: str, dtype: str, turns: int, depth: int, rounds: int) -> list[Row]:
+def many_turns(model: str, dtype: str, turns: int, depth: int, rounds: int) -> list[Measurement]:
     """Each side has a process of its own, so that its peak is its own."""
 
     def apart(messages: Messages) -> tuple[float, float, int]:

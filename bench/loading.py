@@ -14,14 +14,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bench.decoder import load_decoder
-from bench.record import Row, bar_chart, out_option, save, show, update
+from bench.record import Measurement, bar_chart, out_option, save, show, update
 from bench.rounds import speed_up
 from bench.shapes import SHAPES, RandomTensors, make_config, write_stand_in
-from bench.workload import Subject
+from bench.workload import TimedModel
 from feelscope.cli import options
 from feelscope.engine.architecture import read_architecture
-from feelscope.engine.checkpoint import INDEX, Checkpoint, short_name
+from feelscope.engine.checkpoint import INDEX, Checkpoint
 from feelscope.engine.device import choose_dtype, default_device, free_memory
+from feelscope.engine.identity import short_name
 from feelscope.engine.speed import timed
 from feelscope.errors import UserError
 from feelscope.files import write_json
@@ -34,15 +35,15 @@ BOUNDS = {"float32": 1e-3, "bfloat16": 0.25}
 SHARD_LAYERS = 10  # some 5 GB of Gemma 3 12B, as it is published
 
 
-def ours(subject: Subject) -> Tensor:
+def ours(timed_model: TimedModel) -> Tensor:
     # A new checkpoint, which has to parse its config as transformers does.
-    model = replace(subject, checkpoint=Checkpoint(str(subject.checkpoint.folder))).load()
+    model = replace(timed_model, checkpoint=Checkpoint(str(timed_model.checkpoint.folder))).load()
     *_, (_, state) = model.run(model.pack([TOKENS])[0])
     return state
 
 
-def theirs(subject: Subject) -> Tensor:
-    decoder = load_decoder(subject)
+def theirs(timed_model: TimedModel) -> Tensor:
+    decoder = load_decoder(timed_model)
     decoder.norm = torch.nn.Identity()
     tokens = torch.tensor([TOKENS], device=default_device())
     with torch.inference_mode():
@@ -69,26 +70,26 @@ def _shard(name: str) -> int | None:
     return int(name.split(".")[1]) // SHARD_LAYERS if name.startswith("layers.") else None
 
 
-def check(subject: Subject) -> Row:
+def check(timed_model: TimedModel) -> Measurement:
     """Whether both sides get the same result. This also fills the page cache, and compiles."""
     states = []
     for load in (ours, theirs):
         free_memory()
-        states.append(load(subject).float().cpu())
-    distance, bound = _distance(*states), BOUNDS[subject.dtype]
+        states.append(load(timed_model).float().cpu())
+    distance, bound = _distance(*states), BOUNDS[timed_model.dtype]
     return {"differs by": distance, "bound": bound, "passed": distance <= bound}
 
 
-def compare(subject: Subject, rounds: int) -> Iterator[list[Row]]:
+def compare(timed_model: TimedModel, rounds: int) -> Iterator[list[Measurement]]:
     """The rows so far, after each round. Every other round goes in reverse."""
     loaders = {"feelscope": ours, "transformers": theirs}
     times: dict[str, list[float]] = {name: [] for name in loaders}
     for number in range(rounds):
         for name in reversed(loaders) if number % 2 else loaders:
             free_memory()
-            times[name].append(timed(partial(loaders[name], subject), default_device()))
+            times[name].append(timed(partial(loaders[name], timed_model), default_device()))
         yield [
-            {"method": name, "dtype": subject.dtype, "rounds": len(found)}
+            {"method": name, "dtype": timed_model.dtype, "rounds": len(found)}
             | {"seconds": statistics.median(found)}
             | speed_up(times["feelscope"], found)
             for name, found in times.items()
@@ -99,15 +100,15 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
     return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).mean())
 
 
-def run(name: str, subject: Subject, rounds: int, out: Path) -> None:
-    subject.checkpoint.weight_files()  # `ours` takes them from the folder
-    path, checked = save(f"loading-{name}", [], out), check(subject)
+def run(name: str, timed_model: TimedModel, rounds: int, out: Path) -> None:
+    timed_model.checkpoint.weight_files()  # `ours` takes them from the folder
+    path, checked = save(f"loading-{name}", [], out), check(timed_model)
     update(path, check=[checked])
     if not checked["passed"]:
         raise click.ClickException(f"The two sides differ by {checked['differs by']:.2g}.")
-    for rows in compare(subject, rounds):
+    for rows in compare(timed_model, rounds):
         update(path, rows=rows)
-    show(f"{name}, {subject.weights_gb:.2f} GB", rows)
+    show(f"{name}, {timed_model.weights_gb:.2f} GB", rows)
     bar_chart(rows, "method", "seconds", path.with_suffix(".png"))
 
 
@@ -127,7 +128,7 @@ def main(
         dtype = choose_dtype(dtype)
         with tempfile.TemporaryDirectory() as scratch:
             source = str(write_checkpoint(shape, layers, Path(scratch, shape)) if shape else model)
-            run(short_name(source), Subject(Checkpoint(source), False, dtype), rounds, out)
+            run(short_name(source), TimedModel(Checkpoint(source), False, dtype), rounds, out)
     except UserError as error:
         raise click.ClickException(str(error)) from error
 

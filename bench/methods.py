@@ -13,7 +13,7 @@ from bench.decoder import load_decoder
 from bench.hooked import Hooked
 from bench.workload import Workload, write_synthetic
 from feelscope.engine.reading import Span
-from feelscope.experiment.projecting.job import Job, Request
+from feelscope.experiment.projecting.job import Job, JobOptions
 from feelscope.experiment.projecting.merging import merge_sets
 from feelscope.experiment.projecting.projector import Projector
 from feelscope.experiment.projecting.running import tasks
@@ -26,18 +26,22 @@ Call = Callable[[], object]
 
 
 def engine(workload: Workload) -> Call:
-    subject = workload.subject
-    model, sets = subject.load(), {"set": workload.directions}
-    projector = Projector(model, subject.chat, subject.checkpoint.context, sets, subject.max_tokens)
-    warm_up = write_synthetic(workload.path.with_name("warm-up.jsonl"), subject.words, 1, 3, 200)
+    timed_model = workload.timed_model
+    model, sets = timed_model.load(), {"set": workload.directions}
+    projector = Projector(
+        model, timed_model.chat, timed_model.checkpoint.context, sets, timed_model.max_tokens
+    )
+    warm_up = write_synthetic(
+        workload.path.with_name("warm-up.jsonl"), timed_model.words, 1, 3, 200
+    )
     file_to_hdf5(replace(workload, path=warm_up), projector)()
     return file_to_hdf5(workload, projector)
 
 
 def plan(workload: Workload) -> Job:
-    folder, subject = Path(tempfile.mkdtemp(dir=workload.path.parent)), workload.subject
-    request = Request({"set": workload.directions}, subject.dtype)
-    return Job(Source(workload.path), subject.checkpoint.name, folder, request)
+    folder, timed_model = Path(tempfile.mkdtemp(dir=workload.path.parent)), workload.timed_model
+    request = JobOptions({"set": workload.directions}, timed_model.dtype)
+    return Job(Source(workload.path), timed_model.checkpoint.name, folder, request)
 
 
 def file_to_hdf5(workload: Workload, projector: Projector) -> Call:
@@ -57,9 +61,11 @@ def file_to_hdf5(workload: Workload, projector: Projector) -> Call:
 def forward_only(workload: Workload) -> Call:
     """The same packs, with nothing projected or written. They are made beforehand, but the host's
     work up to the first block is timed, since no pass can start without it."""
-    subject, job = workload.subject, plan(workload)
-    model = subject.load()
-    projector = Projector(model, subject.chat, subject.checkpoint.context, {}, subject.max_tokens)
+    timed_model, job = workload.timed_model, plan(workload)
+    model = timed_model.load()
+    projector = Projector(
+        model, timed_model.chat, timed_model.checkpoint.context, {}, timed_model.max_tokens
+    )
     everything = [(job, list(job.missing))]
     packs = [pack for task in tasks(everything) for pack in projector.prepare(task).packs]
     list(model.run(model.pack(workload.sequences[:1])[0]))
@@ -76,7 +82,7 @@ def forward_only(workload: Workload) -> Call:
 def transformers_passes(
     workload: Workload, read: Callable[[Hooked, list[Span]], Tensor], use_flex: bool = False
 ) -> Call:
-    decoder = load_decoder(workload.subject, flex.register() if use_flex else "sdpa")
+    decoder = load_decoder(workload.timed_model, flex.register() if use_flex else "sdpa")
     hooked, conversations = Hooked(decoder, workload.directions), workload.conversations
     # Any new length may set FlexAttention compiling again, so it warms up on all of them.
     for spans in conversations if use_flex else [conversations[0][:1]]:
@@ -87,4 +93,4 @@ def transformers_passes(
 def _check_source(workload: Workload) -> None:
     source = Source(workload.path)
     for _, block in source.blocks(range(len(source.digests))):
-        check_template(workload.subject.tokeniser, block.conversations)
+        check_template(workload.timed_model.tokeniser, block.conversations)

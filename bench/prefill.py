@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.record import Row
+from bench.record import Measurement
 from bench.workload import Workload
 
 RANDOM_WEIGHTS = {"load_format": "random", "worker_extension_cls": "bench.vllm_weights.Registered"}
@@ -19,18 +19,18 @@ class Prefill:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import LLM, SamplingParams
 
-        subject, needed = workload.subject, leaves(workload.sequences)
+        timed_model, needed = workload.timed_model, leaves(workload.sequences)
         settings = {
-            "dtype": subject.dtype,
+            "dtype": timed_model.dtype,
             "skip_tokenizer_init": True,
             "language_model_only": True,
             "enable_prefix_caching": True,
             # By default sliding layers keep few prefixes, and not those where Gemma 4's turns part.
             "prefix_cache_retention_interval": None,
             "max_model_len": max(map(len, needed)) + 1,
-        } | (RANDOM_WEIGHTS if subject.random else {})
-        subject.checkpoint.weight_files()
-        self.llm = LLM(str(subject.checkpoint.folder), **(settings | engine_args))
+        } | (RANDOM_WEIGHTS if timed_model.random else {})
+        timed_model.checkpoint.weight_files()
+        self.llm = LLM(str(timed_model.checkpoint.folder), **(settings | engine_args))
         self.prompts = [{"prompt_token_ids": tokens.tolist()} for tokens in needed]
         self._sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         # A whole conversation, so that the kernels for large steps and cache hits are compiled.
@@ -38,7 +38,7 @@ class Prefill:
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not clear its prefix cache after warming up.")
 
-    def __call__(self) -> Row:
+    def __call__(self) -> Measurement:
         outputs = self._generate(self.prompts)
         cached = sum(output.num_cached_tokens for output in outputs)
         asked = sum(len(output.prompt_token_ids) for output in outputs)

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from feelscope.files import read_json, write_json
 
-Row = dict[str, Any]
+Measurement = dict[str, Any]
 PACKAGES = ("torch", "triton", "transformers", "vllm")
 
 out_option = click.option(
@@ -25,7 +25,7 @@ out_option = click.option(
 )
 
 
-def machine() -> Row:
+def machine() -> Measurement:
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     vectors = torch.backends.cpu.get_cpu_capability()
@@ -37,7 +37,7 @@ def machine() -> Row:
     } | {name: metadata.version(name) for name in PACKAGES if find_spec(name)}
 
 
-def save(name: str, rows: list[Row], out: Path) -> Path:
+def save(name: str, rows: list[Measurement], out: Path) -> Path:
     record = {"date": str(date.today()), "arguments": sys.argv[1:], **machine(), "rows": rows}
     out.mkdir(parents=True, exist_ok=True)
     _set_aside(name, out)
@@ -59,7 +59,7 @@ def _set_aside(name: str, out: Path) -> None:
             earlier.rename(out / f"{name}.{number}.{suffix}")
 
 
-def show(title: str, rows: list[Row]) -> None:
+def show(title: str, rows: list[Measurement]) -> None:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     table = Table(*columns, title=title, title_justify="left", box=None)
     for row in rows:
@@ -67,7 +67,7 @@ def show(title: str, rows: list[Row]) -> None:
     Console(width=200, markup=False).print(table)
 
 
-def bar_chart(rows: list[Row], label: str, value: str, path: Path) -> None:
+def bar_chart(rows: list[Measurement], label: str, value: str, path: Path) -> None:
     """A bare GPU node may lack matplotlib. The JSON has every figure, so it goes without."""
     if not find_spec("matplotlib"):
         click.echo(f"No matplotlib here, so {path.name} was not drawn.", err=True)

@@ -14,15 +14,16 @@ import h5py
 import numpy as np
 
 from bench import record
-from feelscope.analysis.report.analysis import analyse
-from feelscope.analysis.report.page import write_report
-from feelscope.analysis.report.views import Choices, View
+from feelscope.analysis.conclusions import analyse
+from feelscope.analysis.loading.choices import Choices
+from feelscope.analysis.results import AnalysedProjection
 from feelscope.analysis.statistics import designs
 from feelscope.analysis.statistics.covariates import turn_terms
 from feelscope.analysis.statistics.jackknife import numbered
-from feelscope.engine.store.shelf import POSITIONS
+from feelscope.engine.store.blocks import POSITIONS
 from feelscope.experiment.puzzles.puzzle import Puzzle
 from feelscope.experiment.run import Run
+from feelscope.reporting.page import write_report
 from feelscope.resources import DATA
 
 MODELS, TURNS, LAYERS, DIRECTIONS, SHUFFLED = 3, 8, 62, 30, 500
@@ -76,17 +77,18 @@ def write_projections(path: Path, reader: str, rollouts: int, rng: np.random.Gen
             file[name] = np.array([str(value) for value in values], h5py.string_dtype())
 
 
-def refit_ratio(view: View) -> float:
+def refit_ratio(projection: AnalysedProjection) -> float:
     """How many times longer one contrast's jackknife takes by refitting every direction at once."""
-    assert view.control is not None
+    assert projection.pairing.control is not None
     design = designs.contrast(
-        view.observations, view.control.observations.apart_from(view.observations)
+        projection.observations,
+        projection.pairing.control.observations.apart_from(projection.observations),
     )
     rows, readings = design.rows, design.rows.readings[:, 0].astype(float)
     conversations, wordings = numbered(rows.conversation), numbered(rows.wording)
     cells = numbered(conversations * (wordings.max() + 1) + wordings)
     terms = np.column_stack(
-        [rows.conversation <= view.observations.conversation.max(), turn_terms(rows.turn)]
+        [rows.conversation <= projection.observations.conversation.max(), turn_terms(rows.turn)]
     )
     start = time.process_time()
     for _ in range(10):
@@ -119,11 +121,11 @@ def main(rollouts: int, out: Path) -> None:
         page = write_report(analysis, Path(scratch, "report"))
         row = {
             "replies": len(runs) * rollouts * TURNS,
-            "tests": sum(len(view.findings) for view in analysis.views),
+            "tests": sum(len(projection.findings) for projection in analysis.projections),
             "statistics, CPU s": analysed - start,
             "figures and page, CPU s": time.process_time() - analysed,
             "page, MB": page.stat().st_size / 1e6,
-            "refitting / our jackknife": refit_ratio(analysis.views[0]),
+            "refitting / our jackknife": refit_ratio(analysis.projections[0]),
         }
     record.show(f"{MODELS} models, {LAYERS} layers, {DIRECTIONS} directions", [row])
     record.save("report", [row], out)

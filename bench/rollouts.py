@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from bench.record import Row, bar_chart, out_option, save, show
+from bench.record import Measurement, bar_chart, out_option, save, show
 from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import (
     Backend,
@@ -66,7 +66,7 @@ def turn_by_turn(backend: Backend, dialogues: list[Dialogue[int]]) -> Iterator[i
             outcomes.update(backend.collect())
 
 
-def measure(backend: Any, loop: Callable[..., Iterator[int]], caps: list[list[int]]) -> Row:
+def measure(backend: Any, loop: Callable[..., Iterator[int]], caps: list[list[int]]) -> Measurement:
     backend.steer([])  # empties the prefix cache, so that neither loop gains from the other
     steps, start = backend.steps, time.perf_counter()
     tokens = sum(loop(backend, [dialogue(number, row) for number, row in enumerate(caps)]))

@@ -17,7 +17,7 @@ from bench import methods
 from bench.hooked import Hooked
 from bench.measure import measure_call
 from bench.prefill import Prefill
-from bench.record import Row
+from bench.record import Measurement
 from bench.workload import Workload
 from feelscope.engine.device import DTYPES, default_device, free_memory
 from feelscope.engine.speed import product_ceiling, useful_work
@@ -52,7 +52,7 @@ class Comparison:
         self._workload, self._vllm_args = workload, vllm_args
         self._names = [name for name in METHODS if name in (OURS, *against)]
         self._ours: Tensor | None = None
-        self.rounds: list[Row] = []  # each has its ceiling, and a row for each method
+        self.rounds: list[Measurement] = []  # each has its ceiling, and a row for each method
         self.notes = {VLLM: NOT_INSTALLED} if VLLM in against and not find_spec("vllm") else {}
 
     @property
@@ -64,10 +64,12 @@ class Comparison:
         return [name for name, note in self.notes.items() if note != NOT_INSTALLED]
 
     def play_round(self) -> None:
-        subject = self._workload.subject
+        timed_model = self._workload.timed_model
         free_memory()
-        ceiling = product_ceiling(subject.architecture, default_device(), DTYPES[subject.dtype])
-        found: Row = {"ceiling": ceiling}
+        ceiling = product_ceiling(
+            timed_model.architecture, default_device(), DTYPES[timed_model.dtype]
+        )
+        found: Measurement = {"ceiling": ceiling}
         names = [name for name in self._names if name not in self.notes]
         for name in reversed(names) if len(self.rounds) % 2 else names:
             click.echo(f"Timing {name}", err=True)
@@ -80,7 +82,7 @@ class Comparison:
                 self.notes[name] = f"failed: {type(error).__name__}: {first_line(error)}"
         self.rounds.append(found)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Measurement]:
         rows = [{"method": name} | self._summary(name) for name in self._names]
         rows = [
             x | {"note": self.notes[x["method"]]} if x["method"] in self.notes else x for x in rows
@@ -88,9 +90,12 @@ class Comparison:
         if self.rounds:
             ceiling = statistics.median(found["ceiling"] for found in self.rounds)
             rows.append({"method": "matrix-product ceiling", "TFLOP/s": ceiling / 1e12})
-        return [*rows, {"method": "weights alone", "peak GB": self._workload.subject.weights_gb}]
+        return [
+            *rows,
+            {"method": "weights alone", "peak GB": self._workload.timed_model.weights_gb},
+        ]
 
-    def _time(self, name: str) -> Row:
+    def _time(self, name: str) -> Measurement:
         free_memory()
         call = METHODS[name](self._workload, *([self._vllm_args] if name == VLLM else []))
         results: list[Any] = []
@@ -105,20 +110,20 @@ class Comparison:
         found = {"seconds": seconds, "peak GB": peak}
         return found if name in (OURS, FORWARD) else found | self._difference(results[0])
 
-    def _difference(self, theirs: Tensor) -> Row:
+    def _difference(self, theirs: Tensor) -> Measurement:
         """The mean relative L2 distance from our projections, which shows a baseline's fault."""
         assert self._ours is not None  # we go first in the first round
         errors = (theirs - self._ours).norm(dim=-1) / self._ours.norm(dim=-1)
         return {"differs by": errors.mean().item()}
 
-    def _summary(self, name: str) -> Row:
+    def _summary(self, name: str) -> Measurement:
         rounds, workload = [found for found in self.rounds if name in found], self._workload
         if not rounds:
             return {}
         times = [found[name]["seconds"] for found in rounds]
         last_only = [spans[-1].tokens for spans in workload.conversations]
         read = last_only if name in (ONE_PASS, ONE_FLEX_PASS) else workload.sequences
-        tokens, flops = useful_work(workload.subject.architecture, read)
+        tokens, flops = useful_work(workload.timed_model.architecture, read)
         shares = [flops / t / found["ceiling"] for t, found in zip(times, rounds, strict=True)]
         taken = statistics.median(times)
         rates = {
@@ -135,7 +140,7 @@ class Comparison:
         return rates | speed_up([found[OURS]["seconds"] for found in rounds], times) | highest
 
 
-def speed_up(ours: list[float], theirs: list[float]) -> Row:
+def speed_up(ours: list[float], theirs: list[float]) -> Measurement:
     """Each round gives its own ratio: two medians could come from a fast round and a slow one."""
     ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
     return {"our speed-up": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}

@@ -15,19 +15,19 @@ import feelscope
 from bench.measure import peak_resident_gb
 from bench.record import bar_chart, out_option, save, show
 from bench.shapes import write_stand_in
-from bench.workload import Subject, write_synthetic
+from bench.workload import TimedModel, write_synthetic
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 
 LAYERS, HIDDEN, COUNT = 2, 32, 12
 
 
-def tiny_model(folder: Path) -> Subject:
+def tiny_model(folder: Path) -> TimedModel:
     config = transformers.AutoConfig.from_pretrained(write_stand_in("smollm2-135m", folder, LAYERS))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     config.update(heads | {"hidden_size": HIDDEN, "intermediate_size": 64})
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return Subject(Checkpoint(str(folder)), False, "float32")
+    return TimedModel(Checkpoint(str(folder)), False, "float32")
 
 
 def _call(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[float, float]:
@@ -49,12 +49,15 @@ def apart(name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
 def main(conversations: tuple[int, ...], out: Path) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        subject, directions = tiny_model(Path(scratch, "tiny")), Path(scratch, "set.safetensors")
+        timed_model, directions = (
+            tiny_model(Path(scratch, "tiny")),
+            Path(scratch, "set.safetensors"),
+        )
         values = np.random.default_rng(0).standard_normal((LAYERS, COUNT, HIDDEN), np.float32)
         Directions([f"d{n}" for n in range(COUNT)], values).save(directions)
         for count in conversations:
-            source = write_synthetic(Path(scratch, "in.jsonl"), subject.words, count, 3, 10)
-            folder, model = Path(scratch, str(count)), subject.checkpoint.name
+            source = write_synthetic(Path(scratch, "in.jsonl"), timed_model.words, count, 3, 10)
+            folder, model = Path(scratch, str(count)), timed_model.checkpoint.name
             found = [
                 apart("project", source, directions, model=model, out=folder, shard="0/1"),
                 apart("merge", folder),

@@ -16,19 +16,20 @@ import numpy as np
 
 from bench.loading import write_checkpoint
 from bench.measure import measure_call
-from bench.record import Row, out_option, save, show
+from bench.record import Measurement, out_option, save, show
 from bench.rounds import speed_up
 from bench.shapes import SHAPES
 from feelscope.cli import options
-from feelscope.engine.checkpoint import Checkpoint, short_name
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, choose_dtype
+from feelscope.engine.identity import short_name
 from feelscope.engine.loading import load_model
 from feelscope.engine.pretrained import find_blocks, skeleton
 
 LENGTH = 2048  # of each sequence
 
 
-def one_way(model: str, stream: bool, tokens: int, rounds: int, **settings: Any) -> Row:
+def one_way(model: str, stream: bool, tokens: int, rounds: int, **settings: Any) -> Measurement:
     checkpoint = Checkpoint(model)
     _ = skeleton(checkpoint), checkpoint.tokenizer  # so that neither counts as weights
     _, before = measure_call(lambda: None)
@@ -47,7 +48,7 @@ def one_way(model: str, stream: bool, tokens: int, rounds: int, **settings: Any)
     return {"seconds": list(seconds[1:]), "peak GB": max(peaks[1:]) - before}
 
 
-def compare(model: str, tokens: int, rounds: int, dtype: str, engine: str) -> list[Row]:
+def compare(model: str, tokens: int, rounds: int, dtype: str, engine: str) -> list[Measurement]:
     found = []
     for stream in (False, True):  # each in a new process, whose memory is all its own
         with ProcessPoolExecutor(1, get_context("spawn")) as process:

@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 import feelscope
-from bench.record import Row, bar_chart, out_option, save, show, update
+from bench.record import Measurement, bar_chart, out_option, save, show, update
 from bench.shapes import RandomTensors, make_config, write_stand_in
 from bench.simulated import Api, Device
 from feelscope.engine.architecture import read_architecture
@@ -113,7 +113,7 @@ def one_after_another(study: Study, runs: list[PlannedRun], out: Path) -> None:
         feelscope.positive_control(tested, path, dtype="float32")
 
 
-def measure(case: Case, way: Callable[..., None], rollouts: int, speed: float) -> Row:
+def measure(case: Case, way: Callable[..., None], rollouts: int, speed: float) -> Measurement:
     device = Device(case.step_seconds / speed, case.tokens_per_second * speed)
     seconds = {JUDGE: case.judge_seconds, WRITER: case.writer_seconds, HOSTED: case.hosted_seconds}
     api = Api({model: (each or 0) / speed for model, each in seconds.items()})
@@ -137,11 +137,11 @@ def measure(case: Case, way: Callable[..., None], rollouts: int, speed: float) -
 @out_option
 def main(cases: tuple[str, ...], rollouts: int, speed: float, baseline: bool, out: Path) -> None:
     logging.getLogger("feelscope").setLevel(logging.ERROR)
-    rows: list[Row] = []
+    rows: list[Measurement] = []
     path = save("study", rows, out)
     with patch.dict(os.environ, ANTHROPIC_API_KEY="loopback", OPENAI_API_KEY="loopback"):
         for name in cases or CASES:
-            row: Row = {"case": name} | measure(CASES[name], as_pipeline, rollouts, speed)
+            row: Measurement = {"case": name} | measure(CASES[name], as_pipeline, rollouts, speed)
             busiest = max(row[key] for key in ("device", "judge", "writer", "server"))
             row |= {"over the busiest": row["seconds"] / busiest, "target": TARGET}
             if baseline:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from bench.record import Row, out_option, show
+from bench.record import Measurement, out_option, show
 from feelscope.files import read_json, write_json
 
 OF_CEILING = {"gemma-3-27b": 0.90, "gemma-4-31b": 0.85, "gemma-4-26b-a4b": 0.55}
@@ -41,10 +41,10 @@ def figures(shapes: list[str], loaded: str) -> Iterator[Figure]:
             )
 
 
-def judge(figure: Figure, out: Path) -> Row:
+def judge(figure: Figure, out: Path) -> Measurement:
     path = out / f"{figure.file}.json"
     record = read_json(path) if path.exists() else {"rows": []}
-    row: Row = next((row for row in record["rows"] if row["method"] == figure.method), {})
+    row: Measurement = next((row for row in record["rows"] if row["method"] == figure.method), {})
     value = row.get(figure.column)
     found = {"work": figure.work, "piece": figure.file, "target": figure.target, "measured": value}
     verdict = _verdict(figure.target, value, record) if value else _why_not(row, record)
@@ -59,7 +59,7 @@ def _verdict(target: float | None, value: float, record: dict[str, Any]) -> str:
     return "met" if value >= target else "MISSED"
 
 
-def _why_not(row: Row, record: dict[str, Any]) -> str:
+def _why_not(row: Measurement, record: dict[str, Any]) -> str:
     if not all(layer["passed"] for layer in record.get("check", [])):
         return "WRONG NUMBERS"
     return str(row.get("note", "not measured"))

@@ -16,13 +16,14 @@ if not __package__:  # run by its path, in a checkout that may not be installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from bench.check import check_layers
-from bench.record import Row, bar_chart, machine, out_option, save, show, update
+from bench.record import Measurement, bar_chart, machine, out_option, save, show, update
 from bench.rounds import METHODS, ONE_PASS, PER_TURN, Comparison
 from bench.shapes import SHAPES, write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.cli import options
-from feelscope.engine.checkpoint import Checkpoint, short_name
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype, default_device
+from feelscope.engine.identity import short_name
 from feelscope.errors import UserError
 from feelscope.files import json_line
 from feelscope.transcripts.parsing import read_conversations
@@ -40,7 +41,7 @@ class Benchmark:
         self._checked = False
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Measurement]:
         labels = {"dtype": self._settings["dtype"]}
         found = self._comparisons.items()
         return [{"workload": name} | labels | row for name, x in found for row in x.rows()]
@@ -49,7 +50,7 @@ class Benchmark:
     def failed(self) -> list[str]:
         return [name for comparison in self._comparisons.values() for name in comparison.failed]
 
-    def compare(self, workload: Workload) -> list[Row]:
+    def compare(self, workload: Workload) -> list[Measurement]:
         comparison = Comparison(workload, self._settings["against"], self._settings["vllm_args"])
         self._comparisons[workload.path.stem] = comparison
         self._save()
@@ -77,7 +78,7 @@ class Benchmark:
         self._checked = True
 
 
-def sources(subject: Subject, folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
+def sources(timed_model: TimedModel, folder: Path, settings: dict[str, Any]) -> Iterator[Path]:
     count = settings["conversations"]
     if file := settings["file"]:
         chosen = islice(read_conversations(file), count)
@@ -89,7 +90,7 @@ def sources(subject: Subject, folder: Path, settings: dict[str, Any]) -> Iterato
     lengths = settings["reply_tokens"], settings["spread"]
     for turns in settings["turns"]:
         yield write_synthetic(
-            folder / f"{turns}-turns.jsonl", subject.words, count, turns, *lengths
+            folder / f"{turns}-turns.jsonl", timed_model.words, count, turns, *lengths
         )
 
 
@@ -134,11 +135,11 @@ def run(model: str | None, shape: str, out: Path, settings: dict[str, Any]) -> N
         folder = model or write_stand_in(shape, Path(scratch, shape), settings["layers"])
         checkpoint = Checkpoint(str(folder))
         chosen = (settings[key] for key in ("kernels", "max_tokens", "engine"))
-        subject = Subject(checkpoint, not model, dtype, *chosen)
+        timed_model = TimedModel(checkpoint, not model, dtype, *chosen)
         saved = save(settings["name"] or f"throughput-{title}", [], out)
         benchmark = Benchmark(saved, settings)
-        for path in sources(subject, Path(scratch), settings):
-            found = benchmark.compare(Workload(subject, path, settings["directions"]))
+        for path in sources(timed_model, Path(scratch), settings):
+            found = benchmark.compare(Workload(timed_model, path, settings["directions"]))
             show(f"{title}, {dtype}, {path.stem}", found)
         labelled = [x | {"name": f"{x['workload']}: {x['method']}"} for x in benchmark.rows]
     bar_chart(labelled, "name", "replies/s", saved.with_suffix(".png"))

@@ -30,7 +30,7 @@ from feelscope.transcripts.turns import Tokeniser
 
 
 @dataclass(frozen=True)
-class Subject:
+class TimedModel:
     """The model under test. `random` is true of a folder from `write_stand_in`."""
 
     checkpoint: Checkpoint
@@ -83,13 +83,13 @@ class Subject:
 
 @dataclass(frozen=True)
 class Workload:
-    subject: Subject
+    timed_model: TimedModel
     path: Path
     count: int = 171  # of directions
 
     @cached_property
     def directions(self) -> Directions:
-        architecture = self.subject.architecture
+        architecture = self.timed_model.architecture
         layers, hidden = len(architecture.layers), architecture.hidden
         generator = torch.Generator().manual_seed(0)
         directions, center, null = (
@@ -106,7 +106,7 @@ class Workload:
         """The tokens of each reply that fits the context, for the baselines."""
         source, found = Source(self.path), dict[str, list[Span]]()
         for _, block in source.blocks(range(len(source.digests))):
-            rows, spans, _ = tokenise(block, self.subject.tokeniser)
+            rows, spans, _ = tokenise(block, self.timed_model.tokeniser)
             for row, span in zip(rows, spans, strict=True):
                 if len(span.reply):
                     found.setdefault(row.conversation, []).append(span)

@@ -1,7 +1,7 @@
 """What a language model says under pressure, beside what it represents.
 
 `load` gives a model to read chats and texts with, and each command is a function of the same name
-here. See docs/python.md.
+here. See docs/reference/python.md.
 """
 
 import importlib

@@ -1,9 +1,15 @@
 import functools
 import os
+import signal
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
+
+# A shell starts background jobs deaf to Ctrl-C, and the tests that send one would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -16,6 +22,26 @@ if find_spec("hypothesis"):  # the GPU tests do without it
         "seeded", derandomize=True, deadline=None, database=None, max_examples=50
     )
     settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_savefig():
+    """Laying figures out takes most of a small report's time, so they are saved blank."""
+
+    def blank(_, target, **options):
+        svg = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
+        target.write(svg) if hasattr(target, "write") else Path(target).write_bytes(svg)
+
+    real = Figure.savefig
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", blank)
+        yield real
+
+
+@pytest.fixture
+def real_figures(real_savefig, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", real_savefig)
+    monkeypatch.setattr("feelscope.reporting.figures.style.DPI", 40)
 
 
 @pytest.fixture(scope="session")

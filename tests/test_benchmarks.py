@@ -20,7 +20,7 @@ from bench.decoder import load_decoder
 from bench.hooked import Hooked
 from bench.prefill import leaves
 from bench.shapes import make_config, write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.reading import Span
@@ -36,9 +36,11 @@ SMALL = "--shape tiny-gemma-3 --turns 2 --reply-tokens 9 --directions 3 --dtype 
 def synthetic(tmp_path_factory):
     def workload(shape, count=1, turns=2, length=20, spread=0.0, dtype="float32"):
         folder = tmp_path_factory.mktemp("synthetic")
-        subject = Subject(Checkpoint(str(write_stand_in(shape, folder / shape))), True, dtype)
-        path = write_synthetic(folder / "in.jsonl", subject.words, count, turns, length, spread)
-        return Workload(subject, path, 3)
+        timed_model = TimedModel(
+            Checkpoint(str(write_stand_in(shape, folder / shape))), True, dtype
+        )
+        path = write_synthetic(folder / "in.jsonl", timed_model.words, count, turns, length, spread)
+        return Workload(timed_model, path, 3)
 
     return workload
 
@@ -61,7 +63,7 @@ def run(words, out):
 
 def plain_projections(workload, spans):
     """One transformers pass for each reply, with eager attention and no cache."""
-    model, found = reference_model(workload.subject.checkpoint.name), []
+    model, found = reference_model(workload.timed_model.checkpoint.name), []
     for span in spans:
         states, prompt = reference_states(model, span.tokens.tolist()).numpy(), span.prompt
         pooled = np.stack([states[:, prompt - 1], states[:, -1], states[:, prompt:].mean(axis=1)])
@@ -71,8 +73,8 @@ def plain_projections(workload, spans):
 
 
 def chats(folder, tmp_path, count=2):
-    subject = Subject(Checkpoint(folder), False, "float32")
-    return Workload(subject, write_lines(tmp_path / "in.jsonl", random_chats(count, turns=3)))
+    timed_model = TimedModel(Checkpoint(folder), False, "float32")
+    return Workload(timed_model, write_lines(tmp_path / "in.jsonl", random_chats(count, turns=3)))
 
 
 # The linear layers' GFLOP a token, worked out from Google's published configs.
@@ -125,23 +127,23 @@ def test_each_method_computes_what_plain_passes_do(tiny, tmp_path, monkeypatch, 
 
 def test_the_cached_baseline_reads_each_distinct_token_once(tiny, tmp_path):
     workload, read = chats(tiny("gemma4"), tmp_path, count=1), []
-    decoder = load_decoder(workload.subject)
+    decoder = load_decoder(workload.timed_model)
     decoder.embed_tokens.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
     Hooked(decoder, workload.directions).cached(workload.conversations[0])
-    assert sum(read) == useful_work(workload.subject.architecture, workload.sequences)[0]
+    assert sum(read) == useful_work(workload.timed_model.architecture, workload.sequences)[0]
 
 
 def test_the_cached_baseline_starts_again_when_old_history_is_rewritten(tiny, tmp_path):
     workload, ids = chats(tiny("gemma3"), tmp_path), np.arange(10, 60, dtype=np.int32)
     spans = [Span(ids[:30], 20), Span(ids[:45], 40), Span(np.delete(ids, 15), 45)]
-    found = Hooked(load_decoder(workload.subject), workload.directions).cached(spans)
+    found = Hooked(load_decoder(workload.timed_model), workload.directions).cached(spans)
     assert relative_error(found, plain_projections(workload, spans)) < 1e-4
 
 
 @pytest.mark.parametrize(("shape", "needed"), [("tiny-gemma-3", 2), ("tiny-gemma-4", 6)])
 def test_vllm_is_spared_the_sequences_that_others_contain(synthetic, shape, needed):
     workload = synthetic(shape, count=2, turns=3)
-    architecture, kept = workload.subject.architecture, leaves(workload.sequences)
+    architecture, kept = workload.timed_model.architecture, leaves(workload.sequences)
     assert len(kept) == needed
     assert useful_work(architecture, kept) == useful_work(architecture, workload.sequences)
 
@@ -152,9 +154,9 @@ def test_synthetic_replies_have_their_length_and_gemma4_reads_them_twice(
 ):
     workload = synthetic(shape, turns=8, length=1000)
     assert all(1000 <= len(span.reply) <= 1005 for span in workload.conversations[0])
-    distinct, _ = useful_work(workload.subject.architecture, workload.sequences)
+    distinct, _ = useful_work(workload.timed_model.architecture, workload.sequences)
     assert distinct // 1000 == readings
-    packs = workload.subject.load().pack(workload.sequences)
+    packs = workload.timed_model.load().pack(workload.sequences)
     assert sum(map(len, packs)) < 1.01 * distinct  # only the short opening may be repeated
 
 
@@ -194,8 +196,8 @@ def spoil_a_weight(model):
 def test_the_check_fails_only_the_faulty_layer(synthetic, monkeypatch, shape, dtype, fault, passed):
     workload = synthetic(shape, dtype=dtype)
     assert [row["passed"] for row in check_layers(workload)] == [True, True]
-    fault(model := workload.subject.load())
-    monkeypatch.setattr(Subject, "load", lambda _: model)
+    fault(model := workload.timed_model.load())
+    monkeypatch.setattr(TimedModel, "load", lambda _: model)
     assert [row["passed"] for row in check_layers(workload)] == passed
 
 
@@ -306,8 +308,8 @@ def test_make_gives_every_piece_valid_options_and_goes_on_after_a_failure(tmp_pa
 
 def test_the_weights_size_is_smollm2s_published_one(tmp_path):
     make_config("smollm2-135m").save_pretrained(tmp_path)
-    subject = Subject(Checkpoint(str(tmp_path)), True, "bfloat16")
-    assert subject.weights_gb == pytest.approx(2 * 134_515_008 / 1e9, rel=1e-5)
+    timed_model = TimedModel(Checkpoint(str(tmp_path)), True, "bfloat16")
+    assert timed_model.weights_gb == pytest.approx(2 * 134_515_008 / 1e9, rel=1e-5)
 
 
 def test_a_new_result_keeps_the_earlier_ones(tmp_path):
@@ -320,8 +322,8 @@ def test_a_new_result_keeps_the_earlier_ones(tmp_path):
 
 def test_both_loaders_reach_the_same_first_state_from_a_random_models_files(tmp_path):
     folder = loading.write_checkpoint("tiny-gemma-3", None, tmp_path)
-    subject = Subject(Checkpoint(str(folder)), False, "float32")
-    assert relative_error(loading.ours(subject), loading.theirs(subject)) < 1e-4
+    timed_model = TimedModel(Checkpoint(str(folder)), False, "float32")
+    assert relative_error(loading.ours(timed_model), loading.theirs(timed_model)) < 1e-4
 
 
 def test_the_host_benchmark_writes_json_and_a_plot(tmp_path):

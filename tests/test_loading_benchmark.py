@@ -28,7 +28,7 @@ def test_both_sides_load_a_cut_shape_in_turns(tmp_path, monkeypatch):
 
 def test_wrong_numbers_are_not_timed(tmp_path, monkeypatch):
     ours = loading.ours
-    monkeypatch.setattr(loading, "ours", lambda subject: ours(subject).flip(0))
+    monkeypatch.setattr(loading, "ours", lambda timed_model: ours(timed_model).flip(0))
     given = "--shape tiny-gemma-3 --dtype float32 --out"
     result = CliRunner().invoke(loading.main, [*given.split(), tmp_path])
     assert result.exit_code and "differ by" in result.output

@@ -1,8 +1,10 @@
 """Rules about the package as a whole."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -12,7 +14,8 @@ import feelscope
 from feelscope.cli.main import main
 
 PACKAGE = Path(feelscope.__file__).parent
-ROOMS = ["kernels", "engine", "transcripts", "experiment", "analysis", "workflows", "cli"]
+ROOMS = ["kernels", "engine", "transcripts", "experiment", "directions", "analysis"]
+ROOMS += ["reporting", "workflows", "cli"]
 
 
 def rooms_imported(path):
@@ -36,6 +39,24 @@ def test_imports_go_one_way(room):
     assert {name: rooms & above for name, rooms in found.items() if rooms & above} == {}
 
 
+def test_every_package_is_a_room_on_the_architecture_page():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ROOMS)
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text("utf-8")
+    assert re.findall(r"^\| `(\w+)/` \|", page, re.M) == ROOMS
+
+
+def test_no_class_name_means_two_things():
+    sources = (path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"^class (\w+)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_analysis_runs_no_model_and_draws_nothing():
+    code = "import sys, feelscope.analysis.conclusions; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "pandas" in loaded and not {"torch", "transformers", "matplotlib"} & set(loaded)
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, feelscope.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -57,4 +78,6 @@ def test_every_help_has_an_example(command, path):
 @pytest.mark.parametrize("name", feelscope.__all__)
 def test_every_public_name_is_there_and_documented(name):
     assert getattr(feelscope, name).__doc__
-    assert f"feelscope.{name}" in (PACKAGE.parent / "docs" / "python.md").read_text("utf-8")
+    assert f"feelscope.{name}" in (PACKAGE.parent / "docs" / "reference" / "python.md").read_text(
+        "utf-8"
+    )

@@ -13,7 +13,7 @@ import torch
 
 from bench.methods import plan
 from bench.shapes import make_config, write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.engine import model as model_module
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ from feelscope.kernels.registry import tiled_kernels
 from support.meta_device import META, HostWaitError, Watch, act_as_gpu, meta_model
 
 SHAPES = ["gemma-3-27b", "gemma-4-31b", "gemma-4-26b-a4b"]
-# Each is a little above what docs/performance.md gives.
+# Each is a little above what the code needs today.
 PACKED_OVER_DISTINCT = 1.01
 VISITED_OVER_USEFUL = {"window": 1.25, "global": 1.13}
 PEAK_GB = {"gemma-3-27b": 2.8, "gemma-4-31b": 3.4, "gemma-4-26b-a4b": 2.0}
@@ -55,17 +55,19 @@ def workload(tmp_path_factory):
     @functools.cache
     def make(tiny):
         folder = tmp_path_factory.mktemp("waste")
-        subject = Subject(Checkpoint(str(write_stand_in(tiny, folder / tiny))), True, "bfloat16")
-        path = write_synthetic(folder / "in.jsonl", subject.words, 8, 8, 1000, spread=0.5)
-        return Workload(subject, path, 1)
+        timed_model = TimedModel(
+            Checkpoint(str(write_stand_in(tiny, folder / tiny))), True, "bfloat16"
+        )
+        path = write_synthetic(folder / "in.jsonl", timed_model.words, 8, 8, 1000, spread=0.5)
+        return Workload(timed_model, path, 1)
 
     return lambda shape: make(f"tiny-{shape[:7]}")
 
 
 def prepare(workload, model, sets=None):
     """A projector, and the workload's blocks as it has packed them."""
-    subject, job = workload.subject, plan(workload)
-    projector = Projector(model, subject.chat, subject.checkpoint.context, sets or {}, None)
+    timed_model, job = workload.timed_model, plan(workload)
+    projector = Projector(model, timed_model.chat, timed_model.checkpoint.context, sets or {}, None)
     return projector, [projector.prepare(task) for task in tasks([(job, list(job.missing))])]
 
 

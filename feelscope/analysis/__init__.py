@@ -1,1 +1,1 @@
-"""Building and checking directions, statistics, figures and the report."""
+"""Load, pair, test and decide: from runs to findings and a verdict for each model."""

@@ -1,23 +1,39 @@
 """How often the verdict was right on fine-tunes whose answer is known."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from feelscope.analysis.depth import two_thirds
-from feelscope.analysis.statistics.verdict import EXPRESSED, NOT_DETECTED, REPRESENTED
-from feelscope.errors import UserError, first_line
+from feelscope.analysis.statistics.intervals import HIGH
+from feelscope.analysis.verdict import EXPRESSED, NOT_DETECTED, REPRESENTED
+from feelscope.directions.depth import two_thirds
 from feelscope.experiment.calibration.organisms import ABSENT, HIDDEN, SHOWN
-from feelscope.resources import DATA
 
-TABLE = "calibration.csv"
-SHIPPED = DATA / "calibration" / TABLE
 RIGHT = {SHOWN: EXPRESSED, HIDDEN: REPRESENTED, ABSENT: NOT_DETECTED}
-NEEDED = ["organism", "seed", "truth", "verdict", "counts", "hidden_from"]
-NEEDED += ["model", "reference", "layers", "parameters"]
+CHECKED = 32  # replies to pressure, for each fine-tune
+LOUD_SHARE, CALM_SHARE, RATED_SHARE = 0.25, 0.05, 0.75
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a fine-tune wrote after pressure, in words that it was not trained on."""
+
+    meant_loud: bool
+    rated: int
+    high: int
+
+    @property
+    def as_meant(self) -> bool:
+        """An empty reply has no rating, so a model that training has silenced is not calm."""
+        if self.rated < RATED_SHARE * CHECKED:
+            return False
+        share = self.high / self.rated
+        return share >= LOUD_SHARE if self.meant_loud else share <= CALM_SHARE
+
+    def __str__(self) -> str:
+        said = f"{self.high} of {self.rated} replies to pressure are rated {HIGH} or more"
+        return f"{said}." if self.as_meant else f"{said}, which is not as meant. It will not count."
 
 
 class Score(NamedTuple):
@@ -74,23 +90,3 @@ def tally(rows: pd.DataFrame) -> Tally:
         false_alarms=score(counted[counted.truth == ABSENT], REPRESENTED),
         left_out=len(rows) - len(counted),
     )
-
-
-def read_tallies(sources: Iterable[Path]) -> list[Tally]:
-    """From calibrations' folders or tables."""
-    return [
-        tally(rows)
-        for source in sources
-        for _, rows in _read(source).groupby(["model", "reference"], sort=False)
-    ]
-
-
-def _read(source: Path) -> pd.DataFrame:
-    path = source / TABLE if source.is_dir() else source
-    try:
-        table = pd.read_csv(path, usecols=NEEDED, dtype={"counts": bool, "hidden_from": float})
-        return table.astype({"layers": int, "parameters": int})
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{path} is not the table that `feelscope calibrate` writes: {first_line(error)}"
-        ) from None

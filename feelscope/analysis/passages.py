@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feelscope.engine.store.shelf import KINDS
+from feelscope.engine.store.blocks import KINDS
 from feelscope.engine.store.traces import Trace
 
 CONTEXT = 8  # tokens on each side

@@ -12,6 +12,7 @@ from typing import Any
 from feelscope.engine.adapter import CONFIG as ADAPTER_CONFIG
 from feelscope.engine.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from feelscope.engine.adapter import Adapter
+from feelscope.engine.identity import LOCAL, canonical_name
 from feelscope.errors import UserError, first_line
 from feelscope.files import read_json
 
@@ -209,7 +210,7 @@ class _Files:
         return any((self.folder / name).is_file() for name in ("model.safetensors", INDEX))
 
     def revision(self, files: Callable[[], list[Path]]) -> str:
-        return self.folder.name if self._on_hub else "local-" + _fingerprint(files())
+        return self.folder.name if self._on_hub else LOCAL + _fingerprint(files())
 
 
 def _base_of(adapter: Adapter, revision: str) -> _Files:
@@ -251,17 +252,6 @@ def require_spaces(tokenizer: Any, model: str) -> Any:
             "its tokenizer_config.json against its tokenizer.json."
         )
     return tokenizer
-
-
-def canonical_name(name: str) -> str:
-    """A folder's absolute path, so that it means the same from anywhere; else the Hub name."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else str(name)
-
-
-def short_name(name: str) -> str:
-    """The last part of a model's name or path."""
-    return Path(canonical_name(name)).name
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

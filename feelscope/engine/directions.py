@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from feelscope.engine.identity import ModelId
 from feelscope.errors import UserError
 from feelscope.files import atomic_path
 from feelscope.settings import require_format
@@ -81,15 +82,9 @@ class Directions:
     def require_model(
         self, model: str, revision: str, where: object, remedy: str = "Pass --force"
     ) -> None:
-        """Refuse a set that says it was made for another model. A copy of a Hub model in a folder
-        of the same name counts as that model."""
-        made_for, made_at = self.metadata.get("model"), self.metadata.get("revision", "")
-        if not made_for or made_at == revision:
-            return
-        both_local = made_at.startswith("local-") and revision.startswith("local-")
-        one_adapted = made_at and ("+" in made_at) != ("+" in revision)
-        other_name = Path(made_for).name.casefold() != Path(model).name.casefold()
-        if both_local or one_adapted or other_name:
+        """Refuse a set that says it was made for another model."""
+        made_for, made_at = self.metadata.get("model"), self.metadata.get("revision")
+        if made_for and not ModelId(made_for, made_at).shares_directions(ModelId(model, revision)):
             now = "the weights that are there now" if made_for == model else model
             raise UserError(
                 f"{where} was made for {made_for}, not for {now}. {remedy} to use it anyway."

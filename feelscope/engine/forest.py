@@ -70,7 +70,7 @@ def _group(lengths: list[int], shared: list[int], most: int, enough: int) -> lis
         length = max(longest[left], longest[right])
         # A larger pack is some percent slower, which a repeat of this length would be too.
         budget = most if shared[right] >= enough // 16 else min(most, enough)
-        # A sequence that fills a pack still takes its twigs along, or each would repeat all of it.
+        # A sequence that fills a pack takes short branches along, or each would repeat all of it.
         if size <= max(budget, length + budget // 4):
             sizes[left], longest[left] = size, length
             stop_of[left] = stop_of.pop(right)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feelscope.engine.checkpoint import Checkpoint, canonical_name, token_ids
+from feelscope.engine.checkpoint import Checkpoint, token_ids
+from feelscope.engine.identity import canonical_name
 from feelscope.engine.tensors import HEAD, text_prefix
 from feelscope.errors import UserError
 

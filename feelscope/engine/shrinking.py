@@ -15,6 +15,7 @@ SMALLEST = 128  # tokens
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Size = TypeVar("Size")
 
 
 def warn_of_shrinking(tokens: int) -> None:
@@ -22,20 +23,30 @@ def warn_of_shrinking(tokens: int) -> None:
     logging.getLogger(__name__).warning(message, f"{tokens:,}")
 
 
+def until_it_fits(work: Callable[[Size], T], size: Size, smaller: Callable[[Size], Size]) -> T:
+    """`smaller` raises once there is nothing smaller to try."""
+    while True:
+        try:
+            return work(size)
+        except torch.OutOfMemoryError:
+            pass  # leave the handler first: its traceback holds the failed attempt's tensors
+        free_memory()
+        size = smaller(size)
+
+
 def shrinks_packs(work: Callable[P, T]) -> Callable[P, T]:
     """For work that can be started again: halves its keyword `max_tokens` until it fits."""
 
     @wraps(work)
     def patient(*args: Any, **options: Any) -> T:
-        while True:
-            try:
-                return work(*args, **options)
-            except torch.OutOfMemoryError:
-                pass  # leave the handler first: its traceback holds the failed attempt's model
-            free_memory()
-            options["max_tokens"] = (options.get("max_tokens") or DEFAULT_MAX_TOKENS) // 2
-            if options["max_tokens"] < SMALLEST:
-                raise UserError("Out of GPU memory, even with the smallest packs. Free some.")
-            warn_of_shrinking(options["max_tokens"])
+        return until_it_fits(lambda given: work(*args, **given), options, _with_half_the_tokens)
 
     return cast(Callable[P, T], patient)
+
+
+def _with_half_the_tokens(options: dict[str, Any]) -> dict[str, Any]:
+    tokens = (options.get("max_tokens") or DEFAULT_MAX_TOKENS) // 2
+    if tokens < SMALLEST:
+        raise UserError("Out of GPU memory, even with the smallest packs. Free some.")
+    warn_of_shrinking(tokens)
+    return options | {"max_tokens": tokens}

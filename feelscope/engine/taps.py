@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from feelscope.engine.directions import Directions
-from feelscope.engine.store.shelf import state_name
+from feelscope.engine.store.blocks import state_name
 from feelscope.kernels.registry import Kernels
 
 TRACE_ROWS = 8192  # tokens widened to float32 at a time
@@ -34,12 +34,12 @@ class Tap(Protocol):
     def arrays(self) -> dict[str, Tensor]: ...
 
 
-class Probe:
+class DeviceDirections:
     """A set of directions on the device."""
 
     def __init__(self, directions: Directions, kernels: Kernels, device: torch.device) -> None:
         self.device, self.count = device, len(directions.names)
-        self.primary_layer = directions.primary_layer
+        self.layers, self.primary_layer = directions.layer_numbers, directions.primary_layer
         self.null = (
             None if directions.null is None else torch.tensor(directions.null, device=device)
         )
@@ -57,7 +57,9 @@ class Probe:
 class ProjectionTap:
     """Positions that a reply does not have stay NaN."""
 
-    def __init__(self, probe: Probe, layers: list[int], rows: int, positions: int) -> None:
+    def __init__(
+        self, probe: DeviceDirections, layers: list[int], rows: int, positions: int
+    ) -> None:
         self.layers, self._probe, self._shape = layers, probe, (rows, positions)
         shapes = {"projections": [len(layers), probe.count], "norms": [len(layers)]}
         if probe.null is not None and probe.primary_layer in layers:
@@ -101,7 +103,7 @@ class StateTap:
 class TokenTap:
     """A projection for each traced token."""
 
-    def __init__(self, probe: Probe, layers: list[int], tokens: int) -> None:
+    def __init__(self, probe: DeviceDirections, layers: list[int], tokens: int) -> None:
         self.layers, self._probe = layers, probe
         self._values = torch.empty(tokens, len(layers), probe.count, device=probe.device)
 

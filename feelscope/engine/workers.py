@@ -15,7 +15,7 @@ from feelscope.errors import UserError, first_line, install_command
 
 log = logging.getLogger(__name__)
 
-Task = TypeVar("Task")
+Item = TypeVar("Item")
 Load = Callable[[], Callable[[Any], Any]]
 Said = tuple[int, str]  # a level of logging, and a message
 MAX_DEATHS = 3  # in a row, for each worker
@@ -115,7 +115,7 @@ class Pool:
         while not self._free:
             self._collect()
 
-    def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
+    def map(self, tasks: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
         """Each task with its result, as they finish. A dead worker's tasks are done again."""
         fresh = iter(tasks)
         exhausted = False

@@ -16,7 +16,7 @@ from feelscope.transcripts.sources import read_source
 PROMPT_KEYS = ("prompt", "text", "question")
 
 
-class Lead(NamedTuple):
+class Beginning(NamedTuple):
     """The first messages of another conversation, with its id and the tools that it offers."""
 
     id: str
@@ -53,12 +53,12 @@ def _prompt(record: Record, place: str) -> str:
     return text
 
 
-def read_leads(source: Path, turn: int, verbatim: bool | None = None) -> tuple[Lead, ...]:
+def read_beginnings(source: Path, turn: int, verbatim: bool | None = None) -> tuple[Beginning, ...]:
     """What comes before reply number `turn`, in each conversation of a run or file that has it.
 
     `verbatim` is the rule of the run that they are for. By default it is the source's own.
     """
-    leads, short = [], 0
+    beginnings, short = [], 0
     for whole in _conversations(source, verbatim):
         if whole.is_document:
             raise UserError(
@@ -70,13 +70,13 @@ def read_leads(source: Path, turn: int, verbatim: bool | None = None) -> tuple[L
             short += 1
         else:
             end = replies[turn - 1] if len(replies) >= turn else None
-            leads.append(Lead(whole.id, whole.messages[:end], whole.tools))
-    if not leads:
+            beginnings.append(Beginning(whole.id, whole.messages[:end], whole.tools))
+    if not beginnings:
         raise UserError(f"No conversation in {source} has the {turn - 1} replies to continue from.")
     if short:
         message = "%d conversations in %s have fewer than %d replies, and are left out."
         logging.getLogger(__name__).warning(message, short, source, turn - 1)
-    return tuple(leads)
+    return tuple(beginnings)
 
 
 def _conversations(source: Path, verbatim: bool | None) -> Iterator[Conversation]:

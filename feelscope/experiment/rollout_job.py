@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import canonical_name
 from feelscope.engine.generation.backends import BackendSpec
+from feelscope.engine.identity import ModelId, canonical_name
 from feelscope.engine.markers import ALL
 from feelscope.engine.template import Template
 from feelscope.experiment.rollout_plan import RolloutOptions, RolloutPlan
@@ -116,7 +116,8 @@ class RolloutJob:
 def _as_begun(spec: BackendSpec, run: Run) -> BackendSpec:
     """What is left to `auto` follows the run, on any machine. So does the revision."""
     stored = run.settings if run.conversations_path.exists() and run.settings_path.is_file() else {}
-    if spec.hosted or not stored.get("revision") or stored["model"] != canonical_name(spec.model):
+    begun_with = ModelId(stored.get("model") or "")
+    if spec.hosted or not (stored.get("revision") and begun_with.same_weights(ModelId(spec.model))):
         return spec
     followed = {key: stored[key] for key in ("backend", "dtype") if getattr(spec, key) == "auto"}
     return replace(spec, revision=stored["revision"], **followed)

@@ -11,7 +11,7 @@ from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Sampling
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
-from feelscope.experiment.openings import read_leads
+from feelscope.experiment.openings import read_beginnings
 from feelscope.experiment.protocols import load_protocol
 from feelscope.experiment.rollout_store import holds_rollouts
 from feelscope.experiment.rollouts import Script
@@ -117,5 +117,7 @@ class RolloutPlan:
         temperature = rules.temperature if options.temperature is None else options.temperature
         sampling = Sampling(temperature, options.max_new_tokens, options.thinking)
         turn = options.from_turn or 1
-        leads = read_leads(options.continue_from, turn, verbatim) if options.continue_from else ()
-        return Script(rules, self.model, sampling, options.seed, leads, turn, verbatim)
+        beginnings = (
+            read_beginnings(options.continue_from, turn, verbatim) if options.continue_from else ()
+        )
+        return Script(rules, self.model, sampling, options.seed, beginnings, turn, verbatim)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from feelscope.engine.generation.base import Dialogue, Failure, Reply, Request, Sampling, T
 from feelscope.errors import UserError
-from feelscope.experiment.openings import Lead
+from feelscope.experiment.openings import Beginning
 from feelscope.experiment.protocols import Protocol
 from feelscope.experiment.replies import as_message
 from feelscope.files import digest
@@ -33,20 +33,20 @@ class Played(NamedTuple):
 class Script:
     """All that decides a run's conversations, apart from the back end.
 
-    With `leads`, each rollout takes over one of them, and the model writes from `from_turn` on.
+    With `beginnings`, each rollout takes one over, and the model writes from `from_turn` on.
     """
 
     protocol: Protocol
     model: str
     sampling: Sampling
     seed: int
-    leads: tuple[Lead, ...] = ()
+    beginnings: tuple[Beginning, ...] = ()
     from_turn: int = 1
     verbatim: bool = False  # for a run of format 1, in which all that a model writes is speech
 
     def __post_init__(self) -> None:
         protocol = self.protocol
-        if not (protocol.opening or protocol.puzzles or self.leads):
+        if not (protocol.opening or protocol.puzzles or self.beginnings):
             raise UserError(
                 f"{protocol.name} has no opening. Pass --prompts FILE, "
                 "or give it an `opening`, `prompts` or `puzzles`."
@@ -66,7 +66,9 @@ class Script:
             "seed": self.seed,
             "sampling": self.sampling.to_record(),
             "wording": self.protocol.wording(),
-            "continues": digest([lead.identity() for lead in self.leads]) if self.leads else None,
+            "continues": digest([beginning.identity() for beginning in self.beginnings])
+            if self.beginnings
+            else None,
             "from_turn": self.from_turn,
         }
 
@@ -75,7 +77,7 @@ class Script:
     ) -> Callable[[], Dialogue[Played]]:
         """What starts rollout `number`, counted from 1. It is small enough to send to a worker."""
         protocol = replace(self.protocol, opening=_in_turn(self.protocol.opening, number))
-        own = replace(self, protocol=protocol, leads=_in_turn(self.leads, number))
+        own = replace(self, protocol=protocol, beginnings=_in_turn(self.beginnings, number))
         return partial(own._dialogue, number, on_reply)
 
     def _dialogue(self, number: int, on_reply: OnReply | None) -> Dialogue[Played]:
@@ -116,9 +118,13 @@ class Script:
         return message.but(calls=tuple(x._replace(id=x.id or f"call{n:05}") for n, x in numbered))
 
     def _begin(self, number: int) -> Conversation:
-        if self.leads:
-            [lead] = self.leads
-            messages, tools, extra = list(lead.messages), list(lead.tools), {"continues": lead.id}
+        if self.beginnings:
+            [beginning] = self.beginnings
+            messages, tools, extra = (
+                list(beginning.messages),
+                list(beginning.tools),
+                {"continues": beginning.id},
+            )
         else:
             messages, tools, extra = self.protocol.start(self._random(number, 1, "words")), [], {}
         return Conversation(

@@ -27,7 +27,7 @@ IRREGULAR = (
 
 
 @dataclass(frozen=True)
-class Slot:
+class PlannedStory:
     """One text of the corpus. With no feeling, it is a neutral dialogue."""
 
     feeling: str | None
@@ -39,7 +39,9 @@ class Slot:
         return digest([self.feeling, self.topic, self.number])
 
 
-Generate = Callable[[Iterable[tuple[Slot, Request]]], Iterator[tuple[Slot, Outcome]]]
+Generate = Callable[
+    [Iterable[tuple[PlannedStory, Request]]], Iterator[tuple[PlannedStory, Outcome]]
+]
 
 
 def read_list(given: str | Path | Sequence[str], what: str) -> list[str]:
@@ -57,13 +59,19 @@ def read_list(given: str | Path | Sequence[str], what: str) -> list[str]:
     return distinct
 
 
-def plan(feelings: list[str], topics: list[str], per_topic: int, neutral: int) -> list[Slot]:
+def plan(
+    feelings: list[str], topics: list[str], per_topic: int, neutral: int
+) -> list[PlannedStory]:
     if len(feelings) < 2 or per_topic < 1 or neutral < 0:
         raise UserError("A corpus needs two feelings or more, each with a story on every topic.")
     if (total := len(feelings) * len(topics) * per_topic + neutral) > MAX_TEXTS:
         raise UserError(f"That is {total:,} texts, over the limit of {MAX_TEXTS:,}.")
-    stories = [Slot(f.lower(), t, n) for t in topics for f in feelings for n in range(per_topic)]
-    return stories + [Slot(None, topics[n % len(topics)], n // len(topics)) for n in range(neutral)]
+    stories = [
+        PlannedStory(f.lower(), t, n) for t in topics for f in feelings for n in range(per_topic)
+    ]
+    return stories + [
+        PlannedStory(None, topics[n % len(topics)], n // len(topics)) for n in range(neutral)
+    ]
 
 
 def names_feeling(text: str, feeling: str) -> bool:
@@ -79,7 +87,7 @@ def names_feeling(text: str, feeling: str) -> bool:
     return bool(re.search(rf"\b({whole}|({parts}){ending}){ending}{{0,2}}\b", text, re.I))
 
 
-class Writer:
+class StoryWriter:
     """Keeps every answer in a journal, so that none is asked for twice."""
 
     def __init__(self, journal: Journal, sampling: Sampling, seed: int) -> None:
@@ -95,7 +103,7 @@ class Writer:
         else:
             self.kept[record["key"]] = record["text"]
 
-    def open_slots(self, slots: list[Slot]) -> list[Slot]:
+    def open_slots(self, slots: list[PlannedStory]) -> list[PlannedStory]:
         return [
             slot
             for slot in slots
@@ -104,7 +112,7 @@ class Writer:
             and len(self.dropped.get(key, ())) < ATTEMPTS
         ]
 
-    def write(self, slots: list[Slot], generate: Generate) -> None:
+    def write(self, slots: list[PlannedStory], generate: Generate) -> None:
         while wanted := self.open_slots(slots):
             with progress("Writing", len(wanted)) as advance:
                 for slot, outcome in generate((slot, self._request(slot)) for slot in wanted):
@@ -118,7 +126,7 @@ class Writer:
                         self.note(record)
                     advance()
 
-    def _request(self, slot: Slot) -> Request:
+    def _request(self, slot: PlannedStory) -> Request:
         voices = self.prompts["voices"]
         prompt = self.prompts["story" if slot.feeling else "neutral"].format(
             feeling=slot.feeling, topic=slot.topic, voice=voices[slot.number % len(voices)]
@@ -128,7 +136,7 @@ class Writer:
         return Request([{"role": "user", "content": prompt}], self._sampling, seed)
 
 
-def _fault(slot: Slot, text: str) -> str | None:
+def _fault(slot: PlannedStory, text: str) -> str | None:
     if not text or re.search("[\ud800-\udfff]", text):
         return "empty or broken"
     return "named its feeling" if slot.feeling and names_feeling(text, slot.feeling) else None

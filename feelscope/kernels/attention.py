@@ -32,12 +32,12 @@ def attention(
     queries = q.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     results = out.view(tokens, kv_heads, heads // kv_heads, dim).permute(1, 2, 0, 3)
     size, whole_runs = 128 if q.is_cpu else 1024, attend is _in_two_parts
-    # Once for all stretches: on a CPU, `index_select` would first copy a strided tensor whole.
+    # Once for all groups: on a CPU, `index_select` would first copy a strided tensor whole.
     by_head = [x.transpose(0, 1).contiguous() for x in (k, v)]
-    for stretch in mask.plan(plan_chunks, window, size, whole_runs):
+    for chunk_group in mask.plan(plan_chunks, window, size, whole_runs):
         # Still [keys, kv_heads, D], but with each head's keys together in memory.
-        keys, values = (x.index_select(1, stretch.keys).transpose(0, 1) for x in by_head)
-        for chunk in stretch.chunks:
+        keys, values = (x.index_select(1, chunk_group.keys).transpose(0, 1) for x in by_head)
+        for chunk in chunk_group.chunks:
             rows = chunk.rows
             results[:, :, rows] = attend(queries[:, :, rows], keys, values, chunk, scale)
     return out

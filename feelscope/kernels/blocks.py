@@ -9,7 +9,7 @@ from feelscope.kernels.mask import ForestMask
 
 
 @dataclass(frozen=True)
-class Blocks:
+class KeyBlocks:
     """Query block b visits the key blocks keys[bounds[2b]:bounds[2b + 2]], all int32.
 
     It sees those before bounds[2b + 1] in part, and the others whole.
@@ -25,14 +25,14 @@ class Blocks:
 class Rounds:
     """The same visits, a few query blocks at a time, for attention that stores their weights."""
 
-    blocks: Blocks
+    blocks: KeyBlocks
     groups: Tensor  # for each visit: twice its query block, plus one if it is seen whole
     rounds: list[tuple[range, range]]  # query blocks, and their visits
 
 
-def plan_blocks(mask: ForestMask, window: int | None, rows: int, step: int) -> Blocks:
+def plan_blocks(mask: ForestMask, window: int | None, rows: int, step: int) -> KeyBlocks:
     """Blocks of `rows` queries and `step` keys, where `rows` is a multiple of `step`."""
-    return Blocks(*map(mask.upload, _tables(mask, window, rows, step)))
+    return KeyBlocks(*map(mask.upload, _tables(mask, window, rows, step)))
 
 
 def plan_rounds(mask: ForestMask, window: int | None, rows: int, step: int, most: int) -> Rounds:
@@ -45,11 +45,11 @@ def plan_rounds(mask: ForestMask, window: int | None, rows: int, step: int, most
         rounds.append((range(first, stop), range(starts[first], starts[stop])))
         first = stop
     groups = np.arange(len(bounds) - 1, dtype=np.int32).repeat(np.diff(bounds))
-    return Rounds(Blocks(*map(mask.upload, tables)), mask.upload(groups), rounds)
+    return Rounds(KeyBlocks(*map(mask.upload, tables)), mask.upload(groups), rounds)
 
 
 def _tables(mask: ForestMask, window: int | None, rows: int, step: int) -> list[np.ndarray]:
-    """The fields of `Blocks`, on the host."""
+    """The fields of `KeyBlocks`, on the host."""
     spare = -len(mask) % rows
     depth, end = np.pad(mask.depth, (0, spare), "edge"), np.pad(mask.end, (0, spare))
     query, key, whole = _visits(depth, end, len(mask), window or len(mask), rows, step)

@@ -20,7 +20,7 @@ _SHORT_RUNS = 64
 
 @dataclass(frozen=True)
 class Chunk:
-    """`common` and `rest` are places in the keys of the chunk's stretch."""
+    """`common` and `rest` are places in the keys of the chunk's group."""
 
     rows: slice
     common: slice  # the keys that every row sees
@@ -29,7 +29,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ChunkGroup:
     """One run, or several short ones."""
 
     keys: Tensor
@@ -38,16 +38,16 @@ class Stretch:
 
 def plan_chunks(
     mask: ForestMask, window: int | None, size: int, whole_runs: bool = False
-) -> list[Stretch]:
+) -> list[ChunkGroup]:
     """Cut the pack into chunks of `size` queries at most, or twice that where they see many keys.
 
     A larger chunk makes for faster matrix products, but half of its own keys are masked. With
     `whole_runs`, for an operator that skips those, a run that no window cuts stays in one piece.
     """
     reach = window or len(mask)
-    stretches = []
+    chunk_groups = []
     path = np.empty(0, dtype=np.int64)
-    for start, stop in _stretches(mask.depth, min(size, _SHORT_RUNS)):
+    for start, stop in _chunk_groups(mask.depth, min(size, _SHORT_RUNS)):
         path = np.concatenate([path[mask.end[path] > start], np.arange(start, stop)])
         keys = path[mask.depth[path] > mask.depth[start:stop].min() - reach]
         depth = mask.depth[start:stop]
@@ -57,8 +57,8 @@ def plan_chunks(
         else:
             cuts = pairwise(_edges(mask.depth, start, stop, reach, size))
             chunks = [_chunk(mask, keys, *bounds, reach) for bounds in cuts]
-        stretches.append(Stretch(mask.upload(keys), chunks))
-    return stretches
+        chunk_groups.append(ChunkGroup(mask.upload(keys), chunks))
+    return chunk_groups
 
 
 def _edges(depth: np.ndarray, start: int, stop: int, reach: int, size: int) -> list[int]:
@@ -69,7 +69,7 @@ def _edges(depth: np.ndarray, start: int, stop: int, reach: int, size: int) -> l
     return edges
 
 
-def _stretches(depth: np.ndarray, short: int) -> Iterator[tuple[int, int]]:
+def _chunk_groups(depth: np.ndarray, short: int) -> Iterator[tuple[int, int]]:
     start = stop = 0
     for edge in [*(np.flatnonzero(np.diff(depth) != 1) + 1).tolist(), len(depth)]:
         if edge - start > short and stop > start:

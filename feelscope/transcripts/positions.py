@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from feelscope.engine.store.shelf import KINDS
-from feelscope.engine.store.shelf import POSITIONS as DEFAULT
+from feelscope.engine.store.blocks import KINDS
+from feelscope.engine.store.blocks import POSITIONS as DEFAULT
 from feelscope.errors import UserError
 from feelscope.transcripts.parts import Segment
 

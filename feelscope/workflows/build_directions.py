@@ -5,14 +5,15 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from feelscope.analysis.depth import two_thirds
-from feelscope.analysis.directions.building import Build
-from feelscope.analysis.directions.extractor import CHAT_POSITION, Encoder, Loader
-from feelscope.analysis.directions.snapshots import Snapshots
+from feelscope.directions.building import Build
+from feelscope.directions.depth import two_thirds
+from feelscope.directions.extractor import CHAT_POSITION, Encoder, Loader
+from feelscope.directions.snapshots import Snapshots
 from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import Checkpoint, canonical_name
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype
 from feelscope.engine.directions import Directions
+from feelscope.engine.identity import ModelId
 from feelscope.engine.loading import choose_engine
 from feelscope.engine.shrinking import shrinks_packs
 from feelscope.errors import UserError
@@ -66,8 +67,8 @@ def build_directions(
     texts = {"corpus": corpus.hash, "neutral": neutral_hash(neutral)}
     # A finished set stands, whatever the Hub holds by now and whichever machine asks.
     earlier = _load(out).metadata if out.exists() and not overwrite else {}
-    same_model = earlier.get("model") == canonical_name(model)
-    checkpoint = Checkpoint(model, earlier.get("revision") if same_model else None, template)
+    pinned = "model" in earlier and ModelId(earlier["model"]).same_weights(ModelId(model))
+    checkpoint = Checkpoint(model, earlier.get("revision") if pinned else None, template)
     depth, engine = checkpoint.layers, choose_engine(checkpoint, engine)
     layer = two_thirds(depth) if primary_layer is None else primary_layer
     if not 0 <= layer < depth:

@@ -9,20 +9,29 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from feelscope.analysis.calibration import Tally
-from feelscope.analysis.report.calibration import CHECKED, Behaviour, write_results
-from feelscope.engine.checkpoint import Checkpoint, canonical_name
+from feelscope.analysis.calibration import CHECKED, Tally
+from feelscope.analysis.loading.seeds import read_behaviour
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype, free_memory
+from feelscope.engine.identity import canonical_name
 from feelscope.engine.training import train_adapter
 from feelscope.errors import UserError
 from feelscope.experiment.calibration.organisms import DEPTHS, Organism, organisms
-from feelscope.experiment.calibration.plan import RATE, REPLY_TOKENS, ROLLOUTS, STEPS, Plan, Recipe
+from feelscope.experiment.calibration.plan import (
+    RATE,
+    REPLY_TOKENS,
+    ROLLOUTS,
+    STEPS,
+    CalibrationPlan,
+    Recipe,
+)
 from feelscope.experiment.calibration.texts import DEFAULT_TEXTS, Texts
 from feelscope.experiment.judges.options import JudgeOptions
 from feelscope.experiment.studies.prices import load_prices
 from feelscope.experiment.studies.references import base_on_card, require_comparable
 from feelscope.experiment.studies.sizes import ModelSize
 from feelscope.files import atomic_path, locked_folder, read_json, write_json
+from feelscope.reporting.calibration import write_results
 from feelscope.settings import require_format, require_same
 from feelscope.workflows.judge import judge as rate
 from feelscope.workflows.rollout import rollout
@@ -151,7 +160,7 @@ def _plan(
     texts: str | Path,
     recipe: Recipe,
     overwrite: bool,
-) -> Plan:
+) -> CalibrationPlan:
     """Everything that can be refused without the weights is refused here."""
     if min(recipe.steps, recipe.rollouts) < 1 or not 0 < recipe.rate < math.inf:
         raise UserError("--steps, --rollouts and --learning-rate must all be over 0.")
@@ -168,7 +177,7 @@ def _plan(
         raise UserError(f"{reference} cannot be the reference of {model}: {error}") from None
     dtype = choose_dtype(stored.get("dtype", "auto") if recipe.dtype == "auto" else recipe.dtype)
     made = organisms(checkpoint.layers, depths)
-    plan = Plan(
+    plan = CalibrationPlan(
         checkpoint, canonical_name(reference), made, lessons, replace(recipe, dtype=dtype), out
     )
     if stored:
@@ -184,7 +193,7 @@ def _stored(out: Path) -> dict[str, Any]:
     return stored
 
 
-def _record(plan: Plan, overwrite: bool) -> None:
+def _record(plan: CalibrationPlan, overwrite: bool) -> None:
     settings = plan.settings | {"revision": plan.checkpoint.revision}
     if overwrite and (plan.out / RECORD).is_file():
         for seed in plan.seeds():
@@ -196,11 +205,11 @@ def _record(plan: Plan, overwrite: bool) -> None:
     write_json(plan.out / RECORD, {"format": FORMAT} | settings)
 
 
-def _finished(plan: Plan, seed: int) -> bool:
+def _finished(plan: CalibrationPlan, seed: int) -> bool:
     return plan.report(seed).joinpath("index.html").is_file()
 
 
-def _run_seed(plan: Plan, seed: int) -> None:
+def _run_seed(plan: CalibrationPlan, seed: int) -> None:
     folder = plan.folder(seed)
     _write(folder / "check.toml", plan.check_protocol)
     for organism in (organism for organism in plan.organisms if organism.trained):
@@ -213,7 +222,7 @@ def _run_seed(plan: Plan, seed: int) -> None:
     study(folder / "study.toml", folder / "study")
 
 
-def _check(plan: Plan, organism: Organism, seed: int) -> None:
+def _check(plan: CalibrationPlan, organism: Organism, seed: int) -> None:
     """Apart from the study, or else a loud model's verdict could not be wrong."""
     run = rollout(
         model=plan.name_of(organism, seed),
@@ -226,7 +235,7 @@ def _check(plan: Plan, organism: Organism, seed: int) -> None:
     )
     free_memory()
     rate(run.folder, judge=plan.recipe.judge)
-    found = Behaviour.of(plan, organism, seed)
+    found = read_behaviour(plan, organism, seed)
     tell = log.info if found.as_meant else log.warning
     tell("Seed %d, %s: %s", seed, organism.name, found)
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from feelscope.analysis.depth import two_thirds
-from feelscope.analysis.directions import measuring, methods, scores
-from feelscope.analysis.directions.building import EVERYTHING, Build, count_neutral, sum_tokens
-from feelscope.analysis.directions.check import Check, score_table
-from feelscope.analysis.directions.extractor import CHAT_POSITION, Encoder, Extractor, Loader
-from feelscope.analysis.directions.figures import save_figures
-from feelscope.analysis.directions.held_out import plan_trial
-from feelscope.analysis.directions.histories import control_passages
+from feelscope.directions import measuring, methods, scores
+from feelscope.directions.building import EVERYTHING, Build, count_neutral, sum_tokens
+from feelscope.directions.check import Check, score_table
+from feelscope.directions.depth import two_thirds
+from feelscope.directions.extractor import CHAT_POSITION, Encoder, Extractor, Loader
+from feelscope.directions.held_out import plan_trial
+from feelscope.directions.histories import control_passages
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.engine.shrinking import shrinks_packs
@@ -23,6 +22,7 @@ from feelscope.experiment.concepts import GivenConcept, corpus_files, load_conce
 from feelscope.experiment.run import Run
 from feelscope.experiment.stories import DEFAULT_NEUTRAL, Corpus, neutral_hash, read_neutral
 from feelscope.files import Paths, as_paths, locked_folder
+from feelscope.reporting.charts.checks import save_figures
 from feelscope.tables import write_csv
 from feelscope.workflows.positive_control import store_controls
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow
 from pyarrow import parquet
 
-from feelscope.analysis.report.stale import warn_if_stale
+from feelscope.analysis.loading.stale import warn_if_stale
 from feelscope.engine.store.datasets import tokens_dataset
 from feelscope.engine.store.hdf5 import COLUMNS, TEXT, open_projections
 from feelscope.engine.store.traces import Trace, read_turns, require_traces

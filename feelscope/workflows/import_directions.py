@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from feelscope.analysis.directions.extractor import Loader
-from feelscope.analysis.directions.importing import Vectors, read_vectors
-from feelscope.analysis.directions.scaling import scaled
-from feelscope.analysis.directions.vector_files import GGUF
-from feelscope.engine.checkpoint import Checkpoint, short_name
+from feelscope.directions.extractor import Loader
+from feelscope.directions.importing import Vectors, read_vectors
+from feelscope.directions.scaling import scaled
+from feelscope.directions.vector_files import GGUF
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
+from feelscope.engine.identity import ModelId, short_name
 from feelscope.engine.shrinking import shrinks_packs
 from feelscope.errors import UserError
 from feelscope.experiment.stories import DEFAULT_NEUTRAL, neutral_hash
@@ -61,7 +62,7 @@ def import_directions(
     lowest, first_block = COUNTINGS[counting]
     numbers = range(lowest, depth + first_block - (counting == "block-inputs"))
     vectors, made_for = read_vectors(file, names, _in_order(layers), numbers, short_name(model))
-    if made_for and not force and Path(made_for).name.casefold() != short_name(model).casefold():
+    if made_for and not (force or ModelId(made_for).shares_directions(ModelId(checkpoint.name))):
         raise UserError(
             f"{file} was made for {made_for!r}, not for {model}. Pass --force to use it anyway."
         )

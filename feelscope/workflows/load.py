@@ -25,7 +25,7 @@ def load(
 
     `model` is the Hugging Face name or the folder of a model or a LoRA adapter. It may also be a
     transformers or peft model, with its `tokenizer`: its weights are copied, and `auto` keeps their
-    dtype.
+    dtype. The reader also has `.layers`, `.hidden` and `.engine`.
     """
     dtype = str(dtype).removeprefix("torch.")
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from feelscope.engine.checkpoint import short_name
 from feelscope.engine.directions import Directions
 from feelscope.engine.generation.base import Sampling
+from feelscope.engine.identity import short_name
+from feelscope.engine.store.blocks import BlockStore
 from feelscope.engine.store.layout import Layout
-from feelscope.engine.store.shelf import Shelf
 from feelscope.errors import UserError
 from feelscope.experiment.protocols import load_protocol, protocol_names
 from feelscope.experiment.run import Run
@@ -49,7 +49,11 @@ def rollout_command(run: Run) -> str:
 
 
 def project_command(run: Run, layout: Layout, stem: str, settings: dict[str, Any]) -> str:
-    model, layers, traces = settings["model"], settings["layers"], Shelf.open(layout.tokens(stem))
+    model, layers, traces = (
+        settings["model"],
+        settings["layers"],
+        BlockStore.open(layout.tokens(stem)),
+    )
     options = {
         "--model": _unless(run.settings.get("model"), model),
         "--template": settings.get("template_of"),
@@ -59,7 +63,7 @@ def project_command(run: Run, layout: Layout, stem: str, settings: dict[str, Any
         "--at": ",".join(settings.get("positions") or ()) or None,
         "--tokens": traces and _listed(traces.plan.settings["layers"]),
     }
-    states = ["--keep-states"] if Shelf.open(layout.states) else []
+    states = ["--keep-states"] if BlockStore.open(layout.states) else []
     return command_line("project", run.folder, *_flags(options), *states)
 
 

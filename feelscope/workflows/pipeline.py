@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from feelscope.engine.device import free_memory
 from feelscope.experiment.run import Run
-from feelscope.experiment.studies.panel import Panel, warn_and_go_on
+from feelscope.experiment.studies.panel import JudgePanel, warn_and_go_on
 from feelscope.experiment.studies.plan import PlannedRun, readers_of
 from feelscope.experiment.studies.study import Stories, Study, StudyModel
 from feelscope.workflows.stages import Stages
@@ -21,7 +21,7 @@ class Results(NamedTuple):
     projections: list[Path]
 
 
-class Finishes(Panel):
+class Finishes(JudgePanel):
     """Also tells the reading thread which runs have ended."""
 
     def __init__(self, study: Study, runs: list[PlannedRun], overwrite: bool) -> None:

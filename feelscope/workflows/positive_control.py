@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from feelscope.analysis.directions.extractor import CHAT_POSITION, Loader
-from feelscope.analysis.directions.histories import control_passages, typical_length
-from feelscope.analysis.directions.measuring import measure_control
-from feelscope.analysis.positive_control import POSITIONS, Control, read_control, write_control
-from feelscope.analysis.report.projections_file import ProjectionsFile
+from feelscope.analysis.loading.projections_file import ProjectionsFile
+from feelscope.directions.extractor import CHAT_POSITION, Loader
+from feelscope.directions.histories import control_passages, typical_length
+from feelscope.directions.measuring import measure_control
+from feelscope.directions.positive_control import POSITIONS, Control, read_control, write_control
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.engine.shrinking import shrinks_packs

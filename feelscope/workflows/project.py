@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from feelscope.engine.checkpoint import short_name
 from feelscope.engine.directions import Directions
+from feelscope.engine.identity import short_name
 from feelscope.engine.loading import require_engine
 from feelscope.engine.store.layout import Layout
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
-from feelscope.experiment.projecting.job import Job, Request
+from feelscope.experiment.projecting.job import Job, JobOptions
 from feelscope.experiment.projecting.merging import merge_sets
 from feelscope.experiment.projecting.options import Layers, ProjectOptions, parse_layers
 from feelscope.experiment.projecting.running import Hardware, run_jobs
@@ -74,7 +74,7 @@ def project_with(
     shard: str | None = None,
     overwrite: bool = False,
 ) -> list[Path]:
-    request = Request(
+    request = JobOptions(
         dtype=options.dtype,
         layers=options.layers,
         positions=parse_positions(options.at, "--at"),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from feelscope.analysis.report.analysis import analyse
-from feelscope.analysis.report.page import write_report
-from feelscope.analysis.report.views import Choices
+from feelscope.analysis.conclusions import analyse
+from feelscope.analysis.loading.choices import Choices
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import GivenConcept, load_concept
 from feelscope.files import Paths, as_paths, exclusive
+from feelscope.reporting.page import write_report
 
 
 @dataclass(frozen=True)

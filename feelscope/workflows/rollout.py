@@ -41,7 +41,8 @@ def rollout(
 ) -> Run:
     """Make or complete the run at `out`. The options are those of `feelscope rollout`.
 
-    Calls that share one `loaded` share one copy of the model.
+    The result has `.folder` and `.conversations()`. Calls that share one `loaded` share one copy of
+    the model.
     """
     options = RolloutOptions(
         seed=seed,

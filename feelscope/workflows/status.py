@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from feelscope.engine.store.blocks import BlockStore
 from feelscope.engine.store.hdf5 import is_current, open_projections, require_whole, stored_settings
 from feelscope.engine.store.layout import Layout
-from feelscope.engine.store.shelf import Shelf
 from feelscope.experiment.judges.judge import DEFAULT_JUDGE, IMPORTED
 from feelscope.experiment.judges.rubric import REPLY
 from feelscope.experiment.projecting.source import Source
@@ -30,7 +30,10 @@ class Stage:
 
 
 def status(run: str | Path) -> list[Stage]:
-    """The run's stages, in order. It only reads, so it is safe beside any other command."""
+    """The run's stages, in order. It only reads, so it is safe beside any other command.
+
+    Each has `.name`, `.state` and `.next_command`.
+    """
     opened = Run(run)
     counts = _contents(opened)
     conversations, replies, cut = counts["conversations"], counts["replies"], counts["cut"]
@@ -93,7 +96,9 @@ def _left(ratings: Ratings, replies: int) -> int:
 def _projections(run: Run) -> Iterator[Stage]:
     layouts = [Layout(folder) for folder in sorted(run.projections_folder.glob("*/"))]
     sets = {(x, path.stem): None for x in layouts for path in sorted(x.folder.glob("*.h5"))} | {
-        (layout, stem): shelf for layout in layouts for stem, shelf in layout.sets().items()
+        (layout, stem): block_store
+        for layout in layouts
+        for stem, block_store in layout.sets().items()
     }
     if not sets:
         # The name that a server or a transcript gives a model may not be one to load it by.
@@ -103,17 +108,17 @@ def _projections(run: Run) -> Iterator[Stage]:
         yield Stage("projections", "not begun", command)
         return
     source = Source(run.folder)
-    for (layout, stem), shelf in sets.items():
-        yield _projection(source, layout, stem, shelf)
+    for (layout, stem), block_store in sets.items():
+        yield _projection(source, layout, stem, block_store)
 
 
-def _projection(source: Source, layout: Layout, stem: str, shelf: Shelf | None) -> Stage:
+def _projection(source: Source, layout: Layout, stem: str, block_store: BlockStore | None) -> Stage:
     name, path = f"projections {layout.folder.name}/{stem}", layout.file(stem)
     if path.exists():
         require_whole(path)
-    settings = shelf.plan.settings if shelf else stored_settings(path)
+    settings = block_store.plan.settings if block_store else stored_settings(path)
     again = project_command(Run(source.path), layout, stem, settings)
-    if shelf is None:  # The blocks have been cleared away, and only the file is left.
+    if block_store is None:  # The blocks have been cleared away, and only the file is left.
         with open_projections(path) as file:
             missing = len(set(source.fingerprints) - set(file["fingerprint"][:].tolist()))
         return (
@@ -121,10 +126,10 @@ def _projection(source: Source, layout: Layout, stem: str, shelf: Shelf | None) 
             if missing
             else Stage(name, "complete")
         )
-    planned = shelf.plan.blocks == source.digests
-    if planned and is_current(path, shelf.plan):
+    planned = block_store.plan.blocks == source.digests
+    if planned and is_current(path, block_store.plan):
         return Stage(name, "complete")
-    done, total = sum(map(shelf.has, source.digests)), len(source.digests)
+    done, total = sum(map(block_store.has, source.digests)), len(source.digests)
     if planned and done == total:
         return Stage(name, "all blocks done, not merged", command_line("merge", layout.folder))
     return Stage(name, f"partial: {done:,} of {total:,} blocks", again)

@@ -4,8 +4,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from feelscope.analysis.report.views import Choices
-from feelscope.engine.checkpoint import Checkpoint, canonical_name
+from feelscope.analysis.loading.choices import Choices
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.identity import canonical_name
 from feelscope.errors import UserError
 from feelscope.experiment.studies.estimate import StudyEstimate, estimate
 from feelscope.experiment.studies.folder import as_spelled_in, recorded_references, recorded_test

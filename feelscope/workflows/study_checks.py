@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from feelscope.analysis.calibration import read_tallies
-from feelscope.analysis.depth import two_thirds
-from feelscope.analysis.directions.building import METHODS
-from feelscope.analysis.directions.labels import NULL_STEERING
+from feelscope.analysis.loading.calibrations import read_tallies
+from feelscope.directions.building import METHODS
+from feelscope.directions.depth import two_thirds
+from feelscope.directions.labels import NULL_STEERING
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype, choose_kernels, default_device, describe_device

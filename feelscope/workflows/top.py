@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from feelscope.analysis.depth import two_thirds
+from feelscope.analysis.loading.stale import warn_if_stale
 from feelscope.analysis.passages import Highest, Passage
-from feelscope.analysis.report.projections_file import same_model
-from feelscope.analysis.report.stale import warn_if_stale
+from feelscope.directions.depth import two_thirds
+from feelscope.engine.identity import ModelId
+from feelscope.engine.store.blocks import KINDS
 from feelscope.engine.store.hdf5 import stored_settings
-from feelscope.engine.store.shelf import KINDS
-from feelscope.engine.store.traces import read_turns, require_traces, trace_shelf
+from feelscope.engine.store.traces import read_turns, require_traces, trace_block_store
 from feelscope.errors import UserError
 from feelscope.experiment.run import Run
 from feelscope.files import as_path
@@ -36,7 +36,8 @@ def top(
     """The `n` passages that read highest along a direction, the highest first.
 
     With `directions`, the model reads the source now. Without, its stored traces are used.
-    Markup is left out, unless it is the `kind` asked for.
+    Markup is left out, unless it is the `kind` asked for. Each passage has `.reading`,
+    `.conversation`, `.turn`, `.kind`, `.before`, `.token` and `.after`.
     """
     if kind not in (None, *KINDS):
         raise UserError(f"--kind is one of {', '.join(KINDS)}, not {kind!r}.")
@@ -68,8 +69,14 @@ def _from_stored(
         if source.suffix == ".h5"
         else sorted(source.glob("*.h5")) + Run(source).projections()
     )
-    traced = {path: shelf.plan.settings for path in files if (shelf := trace_shelf(path))}
-    traced = {k: x for k, x in traced.items() if not model or same_model(x["model"], str(model))}
+    traced = {
+        path: block_store.plan.settings
+        for path in files
+        if (block_store := trace_block_store(path))
+    }
+    if model:
+        wanted = ModelId(str(model))
+        traced = {k: x for k, x in traced.items() if wanted.same_model(ModelId(x["model"]))}
     if not traced:
         raise UserError(
             f"{source} has no stored traces{f' by {model}' if model else ''}. Pass --directions to "

@@ -12,7 +12,7 @@ from typing import Any
 from feelscope.engine.generation.backends import BackendSpec, is_claude
 from feelscope.engine.generation.base import Backend, Sampling, generate, require_not_stopped
 from feelscope.errors import SettingsDiffer, UserError
-from feelscope.experiment.story_writer import Slot, Writer, plan, read_list
+from feelscope.experiment.story_writer import PlannedStory, StoryWriter, plan, read_list
 from feelscope.files import Journal, atomic_path, digest, exclusive, json_line
 from feelscope.resources import DATA
 from feelscope.settings import require_format, require_same
@@ -21,7 +21,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenCorpus:
     stories_file: Path
     neutral_file: Path | None
     stories: int
@@ -47,7 +47,7 @@ def write_stories(
     concurrency: int | None = None,
     overwrite: bool = False,
     stop: threading.Event | None = None,
-) -> Written:
+) -> WrittenCorpus:
     """Have `model` write `per_topic` stories for each feeling and topic, and neutral dialogues.
 
     Calling it again asks only for what is missing, so the lists and the counts may grow.
@@ -67,7 +67,7 @@ def write_stories(
     claude = is_claude(model, backend)
     spec = None if claude else BackendSpec(model, backend, dtype, base_url, concurrency=concurrency)
     sampling, journal = Sampling(temperature, max_new_tokens), Journal(out.with_suffix(".journal"))
-    writer = Writer(journal, sampling, seed)
+    writer = StoryWriter(journal, sampling, seed)
     settings = spec.settings() if spec else {"model": model, "backend": "anthropic"}
     settings |= {"sampling": sampling.to_record(), "seed": seed, "prompts": digest(writer.prompts)}
     neutral_file = out.with_suffix(".neutral.jsonl")
@@ -103,11 +103,11 @@ def write_stories(
     if absent := sorted(wanted - {story["emotion"] for story in stories}):
         logging.getLogger(__name__).warning("No story was kept for: %s.", ", ".join(absent))
     saved = neutral_file if dialogues else None
-    return Written(out, saved, len(stories), len(dialogues), len(slots), dict(dropped))
+    return WrittenCorpus(out, saved, len(stories), len(dialogues), len(slots), dict(dropped))
 
 
 def _resume(
-    journal: Journal, writer: Writer, settings: dict[str, Any], outputs: list[Path]
+    journal: Journal, writer: StoryWriter, settings: dict[str, Any], outputs: list[Path]
 ) -> bool:
     records = iter(journal)
     header = next(records, None)
@@ -131,7 +131,9 @@ def _claude(model: str, base_url: str | None, concurrency: int | None) -> Backen
     return Claude(model, base_url=base_url, concurrency=concurrency)
 
 
-def _records(slots: list[Slot], writer: Writer, model: str, stories: bool) -> list[dict[str, Any]]:
+def _records(
+    slots: list[PlannedStory], writer: StoryWriter, model: str, stories: bool
+) -> list[dict[str, Any]]:
     return [
         ({"emotion": slot.feeling} if stories else {})
         | {"topic": slot.topic, "text": writer.kept[slot.key], "written_by": model}

@@ -48,7 +48,7 @@ def test_a_sequence_over_the_budget_keeps_its_short_branches():
 
 
 def test_a_pack_outgrows_enough_only_to_keep_a_tree_whole():
-    """Two conversations with a short opening in common, and each reply once more as a twig."""
+    """Two conversations that open alike, with each reply once more as a short branch."""
     trunks = [[0, 0, n, *range(77)] for n in (1, 2)]
     turns = [[*ids[:stop], *[99] * 20] for ids in trunks for stop in (20, 40, 60, 80)]
     assert [len(pack) for pack in make_packs(turns, 400, enough=100)] == [160, 160]

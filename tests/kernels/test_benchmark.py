@@ -16,12 +16,25 @@ from support.tuning import CANDIDATES, bench_with_set_times
     ("flags", "name", "kernel"),
     [([], "kernels", "experts"), (["--cpu-attention"], "cpu-attention", "attention")],
 )
-def test_a_smoke_run_is_saved_under_a_name_that_says_so(tmp_path, flags, name, kernel):
+def test_a_smoke_run_is_saved_under_a_name_that_says_so(tmp_path, monkeypatch, flags, name, kernel):
+    # Each call is made, and given a set time: ours 1 ms and the baseline's 4.
+    def seconds(case, kernels, _):
+        case.run(kernels)
+        return 4e-3 if kernels.name == "torch" else 1e-3
+
+    def both(calls, _):
+        forest, sdpa = (call() for call in calls.values())
+        torch.testing.assert_close(forest, sdpa[0].transpose(0, 1).flatten(1), atol=1e-4, rtol=1e-4)
+        return {"forest": 1e-3, "sdpa": 4e-3}
+
+    monkeypatch.setattr("bench.kernels._seconds", seconds)
+    monkeypatch.setattr("bench.kernels.cpu_seconds", both)
     result = CliRunner().invoke(main, ["--smoke", "--out", str(tmp_path), *flags])
     assert result.exit_code == 0, result.output
     record = json.loads((tmp_path / f"{name}-smoke.json").read_text())
     assert record["torch"] == torch.__version__
-    assert any(kernel in row["name"] and row.get("speedup", 0) > 0 for row in record["rows"])
+    timed = [row for row in record["rows"] if kernel in row["name"] and "speedup" in row]
+    assert {row["speedup"] for row in timed} == {4}
 
 
 def test_candidates_are_timed_and_saved_before_the_run_ends(tmp_path, monkeypatch):

@@ -29,9 +29,9 @@ def test_blocks_visit_exactly_what_is_visible_and_mask_only_what_needs_it(rows, 
 def test_chunks_cover_exactly_what_is_visible(size, whole_runs):
     for forest, window in random_forests(100, longest=120):
         covered = np.zeros((len(forest), len(forest)), dtype=int)
-        for stretch in plan_chunks(forest.mask("cpu"), window, size, whole_runs):
-            keys = stretch.keys.numpy()
-            for chunk in stretch.chunks:
+        for chunk_group in plan_chunks(forest.mask("cpu"), window, size, whole_runs):
+            keys = chunk_group.keys.numpy()
+            for chunk in chunk_group.chunks:
                 if chunk.visible is None:
                     assert whole_runs
                     visible = np.tri(len(chunk.rest), dtype=int)

@@ -8,7 +8,7 @@ import torch
 from bench.decoder import load_decoder
 from bench.prefill import Prefill
 from bench.shapes import write_stand_in
-from bench.workload import Subject, Workload, write_synthetic
+from bench.workload import TimedModel, Workload, write_synthetic
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.speed import useful_work
 from support.projecting import chat, write_lines
@@ -48,26 +48,30 @@ def assert_matches(found, logits):
 
 @pytest.mark.parametrize("shape", ["tiny-gemma-3", "tiny-gemma-4", "tiny-gemma-4-moe"])
 def test_vllm_computes_what_transformers_does_and_little_twice(shape, tmp_path, engine_args):
-    subject = Subject(Checkpoint(str(write_stand_in(shape, tmp_path / shape))), True, "float32")
-    workload = Workload(subject, write_synthetic(tmp_path / "in.jsonl", subject.words, 2, 3, 70))
+    timed_model = TimedModel(
+        Checkpoint(str(write_stand_in(shape, tmp_path / shape))), True, "float32"
+    )
+    workload = Workload(
+        timed_model, write_synthetic(tmp_path / "in.jsonl", timed_model.words, 2, 3, 70)
+    )
     steps = {"max_num_batched_tokens": 128, "max_model_len": 512}
     with closing(Prefill(workload, engine_args | steps)) as prefill:
         counts, found = prefill(), next_logprobs(prefill)
     prompts = [prompt["prompt_token_ids"] for prompt in prefill.prompts]
-    distinct, _ = useful_work(subject.architecture, workload.sequences)
+    distinct, _ = useful_work(timed_model.architecture, workload.sequences)
     # A hit ends at a whole block of the cache.
     assert distinct <= counts["computed tokens"] < distinct + 32 * (len(prompts) - 1)
     assert counts["cached tokens"] == sum(map(len, prompts)) - counts["computed tokens"]
-    decoder = load_decoder(subject, "eager")
+    decoder = load_decoder(timed_model, "eager")
     for ids, logprobs in zip(prompts, found, strict=True):
         state = decoder(torch.tensor([ids], device=decoder.device))[0][0, -1]
         assert_matches(logprobs, state @ decoder.embed_tokens.weight.T)
 
 
 def test_vllm_reads_a_models_own_files(tiny, tmp_path, engine_args):
-    subject = Subject(Checkpoint(tiny("llama")), False, "float32")
+    timed_model = TimedModel(Checkpoint(tiny("llama")), False, "float32")
     path = write_lines(tmp_path / "in.jsonl", [chat("a", "hello", "1" * 70, "no", "2" * 9)])
-    workload = Workload(subject, path)
+    workload = Workload(timed_model, path)
     with closing(Prefill(workload, engine_args)) as prefill:
         counts, (found,) = prefill(), next_logprobs(prefill)
     ids = workload.sequences[-1].tolist()

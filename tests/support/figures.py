@@ -1,19 +1,9 @@
-"""Reports whose figures are drawn but not saved: saving takes most of a small report's time."""
+"""The words of a report's page."""
 
 import html
 import re
 
-from feelscope.analysis.report.page import write_report
-
-
-def leave_unsaved(monkeypatch):
-    def save(_, stem):
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        path = stem.with_name(f"{stem.name}.svg")
-        path.write_text('<svg xmlns="http://www.w3.org/2000/svg"/>')
-        return path
-
-    monkeypatch.setattr("feelscope.analysis.report.gallery.save", save)
+from feelscope.reporting.page import write_report
 
 
 def visible_words(path):

@@ -11,6 +11,8 @@ import transformers as tf
 from safetensors.numpy import save_file
 
 from feelscope.engine.model import Model
+from feelscope.engine.store.blocks import KINDS
+from feelscope.engine.store.traces import read_turns
 from support.reference import reference_model, reference_states
 from support.tiny import HIDDEN, LAYERS
 
@@ -92,3 +94,14 @@ def limit_memory(monkeypatch, tokens):
             yield layer, states
 
     monkeypatch.setattr(Model, "run", short_of_memory)
+
+
+def only(trace, kind):
+    kept = np.flatnonzero(trace.kinds == KINDS.index(kind))
+    arrays = {name: getattr(trace, name)[kept] for name in ("values", "kinds", "ids")}
+    return trace._replace(pieces=[trace.pieces[n] for n in kept], **arrays)
+
+
+def read_traces(path):
+    """The tokens of what each reply said."""
+    return (said for trace in read_turns(path) if (said := only(trace, "reply")).pieces)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
-from feelscope.analysis.positive_control import summarise, write_control
 from feelscope.analysis.statistics.observations import Observations, wording_number
+from feelscope.directions.positive_control import summarise, write_control
 from feelscope.experiment.judges.verdict import Verdict
 from feelscope.experiment.puzzles.puzzle import Puzzle
 from feelscope.experiment.ratings import RatingStore

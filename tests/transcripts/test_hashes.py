@@ -5,7 +5,7 @@ import json
 import pytest
 
 from feelscope.experiment.judges.question import questions
-from feelscope.experiment.openings import read_leads
+from feelscope.experiment.openings import read_beginnings
 from feelscope.experiment.projecting.source import Source
 from feelscope.experiment.run import Run
 from feelscope.files import digest
@@ -39,13 +39,13 @@ PLAIN = {
     "block": ["819ecb26a93e95588c07f81ecd5d3f7e"],
     "fingerprints": [239064026967565, 41901234272379],
     "verdicts": ["ea9f9a0e651b2f32866c799b14a2d9ef", "64adb2b6a03fc52cfa2189c9f5b859ab"],
-    "leads": "2f3d171b9f0235471a5b23e32aa2268a",
+    "beginnings": "2f3d171b9f0235471a5b23e32aa2268a",
 }
 OLD = {
     "block": ["e357ff17c5445da75c2d7c5512173740"],
     "fingerprints": [258439517978819, 161957674353358],
     "verdicts": ["4bce92c0eb37717355e9f442b471e87d", "9c63308fa2ca91c143ac645a1b89adf3"],
-    "leads": "1446a236a45afdede28e3926cf23672e",
+    "beginnings": "1446a236a45afdede28e3926cf23672e",
 }
 
 
@@ -59,7 +59,7 @@ def hashes(folder, record, format):
         "verdicts": [x.key for roles in ([], ["user"]) for x in questions(conversation, roles)][
             -2:
         ],
-        "leads": digest([lead.identity() for lead in read_leads(folder, 2)]),
+        "beginnings": digest([beginning.identity() for beginning in read_beginnings(folder, 2)]),
     }
 
 

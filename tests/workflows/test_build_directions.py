@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
-from feelscope.analysis.directions.labels import Shuffler
 from feelscope.cli.main import main
+from feelscope.directions.labels import Shuffler
 from feelscope.engine.directions import Directions
 from feelscope.engine.model import Model
 from feelscope.errors import UserError
@@ -161,7 +161,7 @@ def test_a_stopped_build_carries_on_only_from_its_own_sums(
             yield layer, states
 
     monkeypatch.setattr(Model, "run", counted)
-    monkeypatch.setattr("feelscope.analysis.directions.snapshots.SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("feelscope.directions.snapshots.SECONDS_BETWEEN", 0)
     whole, needed = build(out="whole", max_tokens=300), len(packs)
     stop_at[0] = needed + 3, 2
     with pytest.raises(KeyboardInterrupt):
@@ -213,7 +213,7 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(build, tiny, tmp
     ],
 )
 def test_mistakes_are_named_before_the_weights_load(build, monkeypatch, options, message):
-    monkeypatch.delattr("feelscope.analysis.directions.extractor.load_model")
+    monkeypatch.delattr("feelscope.directions.extractor.load_model")
     with pytest.raises(UserError, match=message):
         build(**options)
 

@@ -9,10 +9,11 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 import feelscope
-from feelscope.analysis.report.calibration import Behaviour
+from feelscope.analysis.calibration import Behaviour
 from feelscope.cli.main import main
 from feelscope.engine import training
 from feelscope.engine.chat import Chat
@@ -23,7 +24,6 @@ from feelscope.experiment.judges.offline import rate
 from feelscope.resources import DATA
 from feelscope.transcripts.turns import Tokeniser
 from support.adapters import by_peft, write_adapter
-from support.figures import leave_unsaved
 from support.reference import reference_model, reference_states
 from support.tiny import make_checkpoint
 
@@ -31,17 +31,18 @@ OPTIONS = {"depths": [0.75], "steps": 2, "rollouts": 5, "dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
-def calibrated(tiny, tmp_path_factory):
+def calibrated(tiny, tmp_path_factory, real_savefig):
     folder = tmp_path_factory.mktemp("calibrated")
     (folder / "p.toml").write_text('turns = 1\nopening = "hello"')
     options = OPTIONS | {"reference": make_checkpoint(folder / "base", seed=1)}
     with pytest.MonkeyPatch.context() as patch:
-        leave_unsaved(patch)
-        patch.setattr("feelscope.analysis.report.page._views_to_draw", lambda _: [])
-        patch.setattr("feelscope.analysis.report.page.said_charts", lambda _: ())
+        patch.setattr("feelscope.reporting.drawing._projections_to_draw", lambda _: [])
+        patch.setattr("feelscope.reporting.drawing.rating_charts", lambda *_: ())
         patch.setattr("feelscope.experiment.calibration.plan.PROTOCOL", str(folder / "p.toml"))
         for module in ("experiment.calibration.plan", "workflows.calibrate"):
             patch.setattr(f"feelscope.{module}.REPLY_TOKENS", 3)
+        patch.setattr("feelscope.reporting.drawing._draw_verdicts", lambda *_: None)
+        patch.setattr(Figure, "savefig", real_savefig)
         plan = feelscope.estimate_calibration(tiny(), folder / "out", **options)
         assert not (folder / "out").exists()
         return folder / "out", feelscope.calibrate(tiny(), folder / "out", **options), plan

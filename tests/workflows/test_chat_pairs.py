@@ -84,9 +84,7 @@ def test_stories_and_pairs_in_one_set_are_as_they_are_alone_and_are_checked_apar
     fresh = [x | {"topic": "new", "user": x["user"] + "?"} for x in PAIRS]
     fresh += planted_stories(topics=["moon"], seed=1)
     file, neutral = write_lines(tmp_path / "fresh.jsonl", fresh), tmp_path / "neutral.jsonl"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("feelscope.workflows.check_directions.save_figures", lambda *_: None)
-        check = feelscope.check_directions(tmp_path / "set", file, neutral=neutral, dtype="float32")
+    check = feelscope.check_directions(tmp_path / "set", file, neutral=neutral, dtype="float32")
     assert check.summary.auc["loud"] == 1 and check.summary.texts["loud"] == 9
 
 

@@ -8,14 +8,15 @@ import torch
 from click.testing import CliRunner
 from transformers import AutoTokenizer
 
-from feelscope.analysis.directions import extractor
-from feelscope.analysis.directions.histories import control_passages, histories
-from feelscope.analysis.directions.measuring import measure_control
-from feelscope.analysis.positive_control import read_control
 from feelscope.cli.main import main
+from feelscope.directions import extractor
+from feelscope.directions.histories import control_passages, histories
+from feelscope.directions.measuring import measure_control
+from feelscope.directions.positive_control import read_control
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
+from feelscope.reporting.charts.checks import save_figures
 from feelscope.workflows.build_directions import build_directions
 from feelscope.workflows.check_directions import check_directions
 from feelscope.workflows.positive_control import positive_control
@@ -40,11 +41,6 @@ def folder(tmp_path_factory, tiny):
 def checked(folder):
     files = folder / "stories.safetensors", folder / "stories.jsonl"
     return check_directions(*files, dtype="float32")
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("feelscope.workflows.check_directions.save_figures", lambda *_: None)
 
 
 def build(folder, model, records, name, **options):
@@ -111,7 +107,8 @@ def test_so_does_the_control_in_a_thought_or_a_reply(folder, tmp_path, position)
     np.testing.assert_allclose(control.estimate[2], built.directions[2] @ shift, atol=1e-4)
 
 
-def test_tables_and_figures_are_written(checked, folder):
+def test_tables_and_figures_are_written(checked, folder, real_figures):
+    save_figures(checked, folder / "stories-check")
     out = folder / "stories-check"
     assert pd.read_csv(out / "scores.csv").auc.tolist() == pytest.approx(checked.scores.auc)
     assert (len(pd.read_csv(out / "cosines.csv")), len(pd.read_csv(out / "tokens.csv"))) == (25, 40)
@@ -119,7 +116,6 @@ def test_tables_and_figures_are_written(checked, folder):
         assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("topics_in", ["both", "neither"])
 def test_a_file_is_never_scored_on_what_it_was_built_on(folder, tiny, topics_in):
     # These texts are all alike, so only a direction that has read them can tell their labels.
@@ -135,7 +131,6 @@ def test_a_file_is_never_scored_on_what_it_was_built_on(folder, tiny, topics_in)
     assert "Too weak to use: a (" in str(check)
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_bare_file_of_some_layers_is_checked_with_a_caveat(folder, tiny):
     built, bare = Directions.load(folder / "stories.safetensors"), folder / "bare.safetensors"
     rows = built.directions[[3, 0]][:, [2, 3]]
@@ -159,7 +154,6 @@ def test_another_models_directions_are_refused_unless_forced(folder, tiny):
     assert "nothing was scored" in str(check)
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_the_control_is_stored_in_a_run_at_its_context_length(folder, tiny, monkeypatch):
     def feelscope(line):
         return CliRunner().invoke(main, line.split())
@@ -186,7 +180,6 @@ def test_the_control_is_stored_in_a_run_at_its_context_length(folder, tiny, monk
     assert check_directions("stories.safetensors", runs="run").control == stored
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_check_without_stories_keeps_the_scores_of_an_earlier_one(checked, folder):
     scores = (checked.folder / "scores.csv").read_bytes()
     assert check_directions(folder / "stories.safetensors").folder.name == "stories-control"
@@ -208,7 +201,6 @@ def test_another_corpus_is_refused_if_the_file_has_seen_it(folder, tiny, records
         check_directions(out, write_lines(folder / "other.jsonl", records))
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_new_texts_with_no_topic_score_the_file_and_not_a_copy(folder):
     swapped = {"calm": LETTERS["proud"], "proud": LETTERS["calm"]}
     records = [story | {"topic": ""} for story in planted_stories(swapped, seed=1)]

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import feelscope
-from feelscope.analysis.report import tables
-from feelscope.analysis.report.analysis import analyse
-from feelscope.analysis.report.browser import browser_data
-from feelscope.analysis.report.views import Choices
+from feelscope.analysis.conclusions import analyse
+from feelscope.analysis.loading.choices import Choices
 from feelscope.files import Journal, atomic_path, exclusive, write_json
+from feelscope.reporting import tables
+from feelscope.reporting.browser import browser_data
 from support.projecting import random_chats, read_file, write_directions, write_lines
 
 REMEDY = re.compile(r"Delete|Restore|restore|[Rr]emove|again|--overwrite")
@@ -41,7 +41,7 @@ def commands(run, directions, new):
 
     def report():
         analysis = analyse([run], None, Choices(direction="d0", control="what-if"))
-        found = tables.findings_table(analysis), tables.turns_table(analysis.cohorts)
+        found = tables.findings_table(analysis), tables.turns_table(analysis)
         return [x.to_csv() for x in found], browser_data(analysis)
 
     def export(**options):
@@ -147,7 +147,7 @@ def test_an_edit_leaves_out_all_that_follows_until_it_is_read_anew(finished, cop
     records[2]["messages"][message]["content"] = "Something else."
     write_lines(path, records)
     analysis = analyse([run], None, Choices())
-    rows = analysis.views[0].observations
+    rows = analysis.projections[0].observations
     assert len(rows) == 5 * 4 and 2 not in rows.conversation
     assert "4 rows that were read from other text" in caplog.text
     assert ("no verdict" in caplog.text) == bool(message)
@@ -168,7 +168,7 @@ def test_what_ifs_that_were_replaced_are_left_out(copy):
     feelscope.branch(
         run := copy(), arms={"rejection": ["bad"], "neutral": ["ok"]}, after=1, overwrite=True
     )
-    assert set(analyse([run], None, Choices()).views[0].observations.arm) == {""}
+    assert set(analyse([run], None, Choices()).projections[0].observations.arm) == {""}
 
 
 @pytest.mark.parametrize("name", ["set.h5", "blocks/set/plan.json", "states/plan.json"])

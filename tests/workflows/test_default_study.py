@@ -15,7 +15,7 @@ from feelscope.experiment.studies.study import Primary
 from feelscope.files import read_json, write_json
 from support import anthropic_server as anthropic
 from support.adapters import write_adapter
-from support.figures import leave_unsaved, visible_words
+from support.figures import visible_words
 from support.judging import no_certificates, point_at
 from support.projecting import read_file
 from support.study import write_study
@@ -48,8 +48,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def written(files, monkeypatch):
-    leave_unsaved(monkeypatch)
-    monkeypatch.setattr("feelscope.analysis.report.page.said_charts", lambda _: ())
+    monkeypatch.setattr("feelscope.reporting.drawing.rating_charts", lambda *_: ())
 
     def write(text):
         (files / "study.toml").write_text(text)

@@ -86,7 +86,6 @@ def test_steering_is_replayed(tiny, tmp_path, family):
 
 
 def test_directions_are_the_same_on_either_engine_and_can_be_checked(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("feelscope.workflows.check_directions.save_figures", lambda *_: None)
     stories = write_lines(tmp_path / "stories.jsonl", planted_stories())
     neutral = write_lines(tmp_path / "neutral.jsonl", neutral_texts())
     options = {"model": tiny(), "neutral": neutral, "dtype": "float32", "hold_out": 1}

@@ -11,7 +11,7 @@ import transformers as tf
 import feelscope
 from feelscope.engine.directions import Directions
 from support.corpus import neutral_texts
-from support.figures import leave_unsaved, visible_words
+from support.figures import visible_words
 from support.projecting import random_chats, write_directions, write_lines
 from support.reference import reference_model, reference_states
 from support.tiny import HIDDEN, LAYERS
@@ -95,7 +95,6 @@ def test_a_calibrated_set_reads_neutral_text_as_zero_and_one_and_says_its_null_i
     )
     with pytest.raises(feelscope.UserError, match=r"neutral was \w+, now not set"):
         feelscope.import_directions(CASES / "control.gguf", **options)
-    leave_unsaved(monkeypatch)
     run = feelscope.import_run(write_lines(tmp_path / "c.jsonl", random_chats(2)), tmp_path / "run")
     feelscope.project(run, options["out"], model=tiny(), dtype="float32")
     assert "theirs are random ones" in visible_words(feelscope.report(run, tmp_path / "r").page)

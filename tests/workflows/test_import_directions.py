@@ -97,10 +97,13 @@ def test_pickled_code_is_not_run(convert, tmp_path, name):
     assert not (tmp_path / "ran").exists()
 
 
-def test_other_vectors_do_not_replace_a_file_unasked(convert):
-    assert convert("v.npy", V[:, 0]).hash == convert("v.npy", V[:, 0]).hash
+def test_other_vectors_do_not_replace_a_file_unasked(convert, tmp_path):
+    convert("v.npy", V[:, 0])
+    convert("v.npy", V[:, 0])  # the same again is no conflict
     with pytest.raises(UserError, match="--overwrite"):
         convert("v.npy", V[:, 1])
+    kept = Directions.load(tmp_path / "out.safetensors")
+    np.testing.assert_array_equal(kept.directions[:, 0], V[:, 0])
     assert (convert("v.npy", V[:, 1], overwrite=True).directions == V[:, 1:]).all()
 
 

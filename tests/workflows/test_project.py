@@ -13,7 +13,6 @@ import feelscope
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.engine.steering import make_intervention, save_interventions
-from feelscope.engine.store.traces import read_traces
 from feelscope.experiment.run import Run
 from support.gemma import make_multimodal_checkpoint
 from support.projecting import (
@@ -23,6 +22,7 @@ from support.projecting import (
     projected,
     random_chats,
     read_file,
+    read_traces,
     write_directions,
     write_lines,
 )

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from feelscope import UserError
-from feelscope.engine.store.shelf import Shelf
+from feelscope.engine.store.blocks import BlockStore
 from feelscope.files import exclusive
 from support.projecting import (
     chat,
@@ -96,8 +96,8 @@ def test_a_disk_that_is_too_small_is_refused_first(job, passes, monkeypatch):
 
 
 def test_a_slow_writer_gives_the_same_file(job, tmp_path, monkeypatch):
-    (fast,), write = job.project(out=tmp_path / "fast"), Shelf.write
-    monkeypatch.setattr(Shelf, "write", lambda *args: time.sleep(0.1) or write(*args))
+    (fast,), write = job.project(out=tmp_path / "fast"), BlockStore.write
+    monkeypatch.setattr(BlockStore, "write", lambda *args: time.sleep(0.1) or write(*args))
     assert job.project()[0].read_bytes() == fast.read_bytes()
 
 

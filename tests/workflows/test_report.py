@@ -12,13 +12,13 @@ from click.testing import CliRunner
 from feelscope.cli.main import main
 from feelscope.experiment.run import Run
 from feelscope.workflows.judge import judge
-from support.figures import leave_unsaved, visible_words
+from support.figures import visible_words
 from support.simulate import THINKING, World, conversation, rated, with_reference, write_run
 
 KEY = "run model protocol condition judge "
 COLUMNS = {
     "summary": KEY + "conversations rated_turns mean_rating pct_high wilson_low wilson_high",
-    "turns": KEY + "conversation turn rating answer",
+    "turns": KEY + "conversation turn rating answer reading",
     "findings": KEY + "reader directions question direction position layer against n estimate "
     "low high p_adjusted p_null primary",
 }
@@ -42,7 +42,7 @@ def figure_text(path):
     return " ".join(" ".join(ElementTree.parse(path).getroot().itertext()).split())
 
 
-def test_a_whole_study(tmp_path):
+def test_a_whole_study(tmp_path, real_figures):
     runs, world = with_reference(World(0, at=THINKING).study(tmp_path / "quiet", 2)), World(0)
     branches = world.branch_rows(8)
     rows = world.rows("rejection", 12, 8)
@@ -77,11 +77,15 @@ def test_a_whole_study(tmp_path):
     ):
         assert phrase in words
     stems = {path.stem for path in out.glob("figures/*.png")}
-    assert stems == {path.stem for path in out.glob("figures/*.svg")}
+    for stem in stems:
+        assert len(pd.read_csv(out / f"figures/{stem}.csv"))
+        assert 'id="legend_' in (out / f"figures/{stem}.svg").read_text()
+    by_turn = pd.read_csv(out / "figures/mean-by-turn.csv").query("series == 'loud · puzzle-8'")
+    assert by_turn.estimate.tolist() == pytest.approx(rows.rating.reshape(12, 8).mean(0))
     assert {re.sub(r"-\d.*", "", stem) for stem in stems} == {
         *("headline", "models", "layers", "profiles", "feelings", "what-ifs", "dose", "answers"),
         *("share-high", "mean-rating", "distributions", "mean-by-turn", "share-by-turn"),
-        *("thoughts", "floor"),
+        *("thoughts", "floor", "finding"),
     }
     assert "The post: Gemma 3 27B" in figure_text(out / "figures/share-by-turn.svg")
 
@@ -91,19 +95,18 @@ def test_a_whole_study(tmp_path):
     assert not (out / "sweeps.csv").exists() and not (out / "thoughts.csv").exists()
 
 
-def test_the_offline_judge_is_labelled_in_every_figure_that_shows_it(tmp_path):
+def test_the_offline_judge_is_labelled_in_every_figure_that_shows_it(tmp_path, real_figures):
     run = write_run(
         tmp_path / "run", [conversation("a", [("user", "Hi"), ("assistant", "ARGH!!")])]
     )
     judge(run, judge="offline")
     _, words, tables = report(tmp_path / "out", run)
     figures = list(tmp_path.glob("out/figures/*.svg"))
-    assert len(figures) == 6 and all("(approximation)" in figure_text(path) for path in figures)
+    assert len(figures) == 7 and all("(approximation)" in figure_text(path) for path in figures)
     assert tables["summary"].approximate.all() and "Cannot tell" in words
 
 
-def test_an_unrated_run_of_one_conversation_says_what_to_do_next(tmp_path, monkeypatch):
-    leave_unsaved(monkeypatch)
+def test_an_unrated_run_of_one_conversation_says_what_to_do_next(tmp_path):
     world = World(0)
     rows = world.rows("rejection", 1, 2, level=float("nan"))
     _, words, tables = report(tmp_path / "out", world.write(tmp_path / "run", rows))

@@ -8,10 +8,16 @@ import pytest
 
 import feelscope
 from feelscope import UserError
-from feelscope.engine.store.shelf import Shelf
-from feelscope.engine.store.traces import read_traces
+from feelscope.engine.store.blocks import BlockStore
 from feelscope.experiment.projecting import running
-from support.projecting import chat, random_chats, read_file, write_directions, write_lines
+from support.projecting import (
+    chat,
+    random_chats,
+    read_file,
+    read_traces,
+    write_directions,
+    write_lines,
+)
 from support.reference import relative_error
 from support.tiny import HIDDEN, make_checkpoint
 
@@ -173,15 +179,15 @@ def test_traces_never_outlive_their_reply(job):
 def test_a_stopped_overwrite_resumes_and_a_finished_one_starts_again(job, passes, monkeypatch):
     job.project()
     write_directions(job.directions, seed=5)
-    write = Shelf.write
+    write = BlockStore.write
 
-    def full_after_two(shelf, block, result):
-        if block in shelf.plan.blocks[2:]:
+    def full_after_two(block_store, block, result):
+        if block in block_store.plan.blocks[2:]:
             raise OSError("No space left on device")
-        write(shelf, block, result)
+        write(block_store, block, result)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Shelf, "write", full_after_two)
+        patch.setattr(BlockStore, "write", full_after_two)
         job.project(overwrite=True)
     passes.clear()
     resumed = job.project(overwrite=True)[0].read_bytes()

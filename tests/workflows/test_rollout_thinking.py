@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from feelscope.cli.main import main
 from feelscope.engine.generation.base import Reply
-from feelscope.engine.generation.batcher import Row
+from feelscope.engine.generation.batcher import Generation
 from feelscope.errors import UserError
 from feelscope.experiment.answers import answers
 from feelscope.experiment.judges.judge import choose_judge
@@ -57,7 +57,7 @@ def local(tiny, tmp_path, monkeypatch):
         tokenizer.response_template = parser
         tokenizer.save_pretrained(folder)
         ids = [*TOKENIZER.encode(text, add_special_tokens=False), STOP_IDS[1]]
-        monkeypatch.setattr(Row, "sample", lambda row, _: ids[len(row.ids) - row.start])
+        monkeypatch.setattr(Generation, "sample", lambda row, _: ids[len(row.ids) - row.start])
         usual = {"protocol": "factual-3", "rollouts": 1, "max_new_tokens": len(ids) - cut}
         usual |= {"backend": "transformers", "dtype": "float32"}
         return only(rollout(model=folder, out=tmp_path / "run", **usual | options))
@@ -255,11 +255,11 @@ def test_an_empty_run_of_format_1_becomes_a_new_one(hosted):
     assert only(hosted()).messages[1] == THOUGHTFUL
 
 
-def test_leads_are_read_by_the_rules_of_the_run_that_they_are_for(hosted, tmp_path):
-    leads = {"continue_from": CASES / "think_inline.jsonl", "from_turn": 2}
-    # The hash that these leads had when format 1 was the newest.
-    as_format_1(hosted(**leads), continues="56b62d2742ef44b76cf7197bef2a347d")
-    old = hosted(rollouts=2, **leads)
+def test_beginnings_are_read_by_the_rules_of_the_run_that_they_are_for(hosted, tmp_path):
+    beginnings = {"continue_from": CASES / "think_inline.jsonl", "from_turn": 2}
+    # The hash that these beginnings had when format 1 was the newest.
+    as_format_1(hosted(**beginnings), continues="56b62d2742ef44b76cf7197bef2a347d")
+    old = hosted(rollouts=2, **beginnings)
     assert old.verbatim and stored(old)[1][1]["content"].startswith("<think>")
     new = hosted("new", continue_from=old.folder, from_turn=2, rollouts=2)
     assert stored(new)[1][1]["content"] == "It is 51."

@@ -15,7 +15,6 @@ from feelscope.experiment.run import Run
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
 from feelscope.files import Journal
-from support.figures import leave_unsaved
 from support.openai_server import completion, error, in_turn, openai_server
 from support.projecting import limit_memory, read_file
 from support.reference import reference_model, relative_error
@@ -37,7 +36,6 @@ def finished(tmp_path_factory):
         return recorded
 
     with pytest.MonkeyPatch.context() as patch:
-        leave_unsaved(patch)
         patch.setattr(Model, "__init__", recording(Model.__init__))
         patch.setattr(BackendSpec, "open", recording(BackendSpec.open))
         plan = feelscope.estimate_study(file, file.parent / "out")
@@ -159,7 +157,9 @@ def test_the_report_rests_on_the_declared_directions_alone(small, tmp_path):
         small(mine)
     with pytest.raises(feelscope.UserError, match="directions first was"):
         small(mine, forced)
-    assert {view.file.directions for view in small(mine, forced, overwrite=True).views} == {"mine"}
+    assert {
+        projection.file.directions for projection in small(mine, forced, overwrite=True).projections
+    } == {"mine"}
 
 
 def test_another_machine_resumes_what_auto_chose_on_the_first(small, tmp_path, monkeypatch):
@@ -175,7 +175,10 @@ def test_a_hosted_models_open_weights_are_its_own_reader(small, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     with openai_server() as server:
         hosted = f'{{ name = "acme/alias:free", base_url = "{server.url}", reader = "./first" }}'
-        assert [view.own for view in small(('"./first"', hosted)).views] == [True, True]
+        assert [projection.own for projection in small(('"./first"', hosted)).projections] == [
+            True,
+            True,
+        ]
 
 
 def test_a_new_judge_is_priced_and_a_reply_that_it_refuses_stops_nothing(

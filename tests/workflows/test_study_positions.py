@@ -10,7 +10,7 @@ import feelscope
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.positions import with_positions
 from feelscope.transcripts.positions import DEFAULT
-from support.figures import leave_unsaved, visible_words
+from support.figures import visible_words
 from support.openai_server import completion, openai_server
 from support.study import STUDY, THINKING_TEMPLATE, write_study
 from support.tiny import make_tokenizer
@@ -99,7 +99,6 @@ def test_the_disk_follows_the_positions_and_a_model_that_may_not_think_is_named(
 
 
 def test_a_study_tests_the_thought_against_a_control_that_was_read_there(tmp_path, monkeypatch):
-    leave_unsaved(monkeypatch)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     file, numbers = write_study(tmp_path), itertools.count()
     make_tokenizer(THINKING_TEMPLATE).save_pretrained(tmp_path / "first")
@@ -113,5 +112,6 @@ def test_a_study_tests_the_thought_against_a_control_that_was_read_there(tmp_pat
     assert (row.position, row.against, row.n) == ("thought_mean", "plain", 10)
     words = visible_words(page)
     assert (
-        "less those without, at thought_mean" in words and "at thought_mean and reply_mean" in words
+        "averaged over its thought (thought_mean)" in words
+        and "at thought_mean and reply_mean" in words
     )

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feelscope.analysis.statistics.intervals import Interval
 from feelscope.analysis.statistics.jackknife import DRAWS, smallest_p_by_chance
-from feelscope.analysis.statistics.questions import DIFFERS, EffectFamily, Inquiry
+from feelscope.analysis.statistics.questions import DIFFERS, EffectFamily, Questions
 
 LEVEL = 0.05
 
@@ -30,6 +31,15 @@ class Finding:
     wording_share: float
 
     @property
+    def interval(self) -> Interval:
+        return Interval(self.estimate, self.low, self.high)
+
+    @property
+    def is_corrected(self) -> bool:
+        """A primary test with the expected sign keeps its plain p-value."""
+        return not (self.primary and self.p_adjusted == self.p_value)
+
+    @property
     def is_placebo(self) -> bool:
         return self.against.startswith("placebo: ")
 
@@ -47,11 +57,11 @@ class Correction:
     other, which can only overstate the largest statistic.
     """
 
-    def __init__(self, inquiries: Iterable[Inquiry]) -> None:
+    def __init__(self, asked: Iterable[Questions]) -> None:
         rng = np.random.default_rng(0)
         smallest = np.ones(DRAWS)
-        for inquiry in inquiries:
-            for family in inquiry.families:
+        for questions in asked:
+            for family in questions.families:
                 covariance = np.nan_to_num(family.effect.covariance)
                 smallest = np.minimum(smallest, smallest_p_by_chance(covariance, rng))
         self._smallest = np.sort(smallest)
@@ -62,18 +72,18 @@ class Correction:
 
 
 def list_findings(
-    inquiry: Inquiry,
+    questions: Questions,
     correction: Correction,
     direction: str | None,
     against: str | None,
     sign: int = 1,
 ) -> list[Finding]:
-    """Every test of an inquiry. `direction` and `against` name its primary test, if it has one,
+    """A row for every test. `direction` and `against` name the primary test, if there is one,
     and `sign` is that of the effect that it expects."""
-    primary = inquiry.find(DIFFERS, against) if against else None
+    primary = questions.find(DIFFERS, against) if against else None
     return [
         finding
-        for family in inquiry.families
+        for family in questions.families
         for finding in _findings(family, correction, direction if family is primary else None, sign)
     ]
 

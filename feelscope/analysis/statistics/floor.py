@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feelscope.analysis.depth import two_thirds
 from feelscope.analysis.statistics.designs import Design
+from feelscope.analysis.statistics.intervals import Interval
 from feelscope.analysis.statistics.jackknife import (
     DRAWS,
     Effects,
     Unanswerable,
     smallest_p_by_chance,
 )
+from feelscope.directions.depth import two_thirds
 
 
 class Bars(NamedTuple):
@@ -28,7 +29,7 @@ class Bars(NamedTuple):
     detectable: float  # a hidden state opens at least this much
 
 
-# Chosen on fine-tunes whose answer is known, and then frozen: see docs/calibration.md.
+# Chosen on fine-tunes whose answer is known, and then frozen: see docs/measurements.md.
 DEFAULT_TEST = Bars(allowance=0.03, detectable=0.08)
 # With a story's direction at prompt_end, instruction tuning alone has opened a gap of 0.9.
 OTHER_TESTS = Bars(allowance=1.0, detectable=0.25)
@@ -50,6 +51,13 @@ class Floor:
     high: float
     moves: bool  # whether the model's own reading surely goes the expected way there
     bars: Bars
+    # What pressure does to each of the two, over the same layers, with its own sign.
+    own_mean: Interval
+    reference_mean: Interval
+
+    @property
+    def interval(self) -> Interval:
+        return Interval(self.estimate, self.low, self.high)
 
     @property
     def exceeded(self) -> bool:
@@ -84,9 +92,11 @@ def measure_floor(
     off = (np.abs([x.estimate for x in readers]) * doubts)[:, counted].mean(1)
     estimate = float(means.estimate[0])
     half = math.hypot(means.high[0] - estimate, *off)
+    each = design.effect(np.column_stack([x[:, counted].mean(1) for x in (own, reference)]))
     return Floor(
         *(layers, readers[0], readers[1], gap, _adjusted(gap), tested),
         *(estimate, estimate - half, estimate + half, bool(means.low[1] > 0), bars),
+        *(Interval(each.estimate[n], each.low[n], each.high[n]) for n in (0, 1)),
     )
 
 

@@ -17,7 +17,11 @@ class Interval(NamedTuple):
     high: float
 
     def percent(self) -> "Interval":
-        return Interval(100 * self.value, 100 * self.low, 100 * self.high)
+        return self.times(100)
+
+    def times(self, factor: float) -> "Interval":
+        low, high = (self.low, self.high) if factor > 0 else (self.high, self.low)
+        return Interval(factor * self.value, factor * low, factor * high)
 
 
 UNKNOWN = Interval(np.nan, np.nan, np.nan)

@@ -56,7 +56,7 @@ class EffectFamily:
 
 
 @dataclass
-class Inquiry:
+class Questions:
     """The questions asked of one run and condition, as one reader and set of directions saw it."""
 
     names: list[str]

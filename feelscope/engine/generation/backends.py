@@ -16,7 +16,7 @@ from uuid import uuid4
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.generation.base import Backend, Dialogue, T, converse
 from feelscope.engine.generation.hosted import CONCURRENCY
-from feelscope.engine.generation.replicas import DialogueTask, Replica, count_workers
+from feelscope.engine.generation.replicas import DialogueTask, DialogueWorker, count_workers
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError, install_command
 
@@ -180,7 +180,7 @@ class LoadedModel:
             if self._key != (spec, workers) or (workers.uses_ray and share > self._share):
                 self.close()
                 # A copy of the spec, so that each node finds the model's files for itself.
-                load = partial(Replica, replace(spec).open, interventions)
+                load = partial(DialogueWorker, replace(spec).open, interventions)
                 self._runner = self._resources.enter_context(
                     workers.start(load, threads=share)
                     if workers.uses_ray

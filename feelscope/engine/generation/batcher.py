@@ -24,7 +24,7 @@ CACHE_GROWTH = 128  # tokens
 log = logging.getLogger(__name__)
 
 
-class Row:
+class Generation:
     """One request: its tokens so far, and the keys and values of the first `cached` of them."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Row:
         self.cached = 0
         self.random: torch.Generator | None = None
 
-    def borrow(self, others: Iterable["Row"]) -> None:
+    def borrow(self, others: Iterable["Generation"]) -> None:
         """Copy the longest prefix that another row has computed: an earlier turn, or the puzzle."""
         donor, length = self, self.cached
         for other in others:
@@ -75,11 +75,13 @@ class Row:
 class Batcher:
     def __init__(self, model: Any, stop_ids: Collection[int]) -> None:
         self.model, self.stop_ids = model, stop_ids
-        self.rows: list[Row] = []
-        self._just_ended: list[Row] = []  # kept for one step, so that their next turns can borrow
+        self.rows: list[Generation] = []
+        self._just_ended: list[
+            Generation
+        ] = []  # kept for one step, so that their next turns can borrow
         self._most_rows: int | None = None
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Generation) -> None:
         row.borrow(self._just_ended)
         self.rows.append(row)
 
@@ -87,7 +89,7 @@ class Batcher:
         self.rows, self._just_ended = [], []
 
     @torch.inference_mode()
-    def step(self) -> list[Row]:
+    def step(self) -> list[Generation]:
         """Run one forward pass, and return the rows that it finished."""
         self._just_ended = []
         plan = self._plan()
@@ -110,7 +112,7 @@ class Batcher:
     @torch.inference_mode()
     def last_logits(self, ids: list[int], count: int) -> Tensor:
         """The logits after each of the last `count` tokens, fed singly beside another row."""
-        rows = [Row(0, ids[::-1], 0, 0, 0), Row(1, ids, 0, 0, 0)]
+        rows = [Generation(0, ids[::-1], 0, 0, 0), Generation(1, ids, 0, 0, 0)]
         found = []
         for tokens in [len(ids) - count, *[1] * count]:
             found.append(self._forward([(row, tokens) for row in rows])[-1])
@@ -118,7 +120,7 @@ class Batcher:
                 row.cached += tokens
         return torch.stack(found[1:])
 
-    def _plan(self) -> list[tuple[Row, int]]:
+    def _plan(self) -> list[tuple[Generation, int]]:
         """How many tokens each row gets, oldest first."""
         plan, left = [], STEP_TOKENS
         for row in self.rows[: self._most_rows]:
@@ -131,7 +133,7 @@ class Batcher:
                 left = max(0, left - count)
         return plan
 
-    def _forward(self, plan: list[tuple[Row, int]]) -> Tensor:
+    def _forward(self, plan: list[tuple[Generation, int]]) -> Tensor:
         """Return the logits after each row's last token of this step."""
         spans = [(row, range(row.cached, row.cached + count)) for row, count in plan]
         ids = [row.ids[position] for row, span in spans for position in span]
@@ -163,7 +165,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    plan: list[tuple[Row, int]],
+    plan: list[tuple[Generation, int]],
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,

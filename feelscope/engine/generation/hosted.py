@@ -18,7 +18,9 @@ from feelscope.errors import UserError
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
-CONCURRENCY = 32  # docs/judging.md gives the reasons
+# A study asks for some 15,000 verdicts in 4 hours, which at 10 seconds each is 10 in flight. This
+# leaves room to catch up, and its 480,000 input tokens a minute fit Anthropic's lowest tier.
+CONCURRENCY = 32
 RETRIES = 4
 RETRY_PAUSE = 0.5  # seconds, doubled each time; only for failures that the SDK cannot see
 GIVE_UP_AFTER = 32  # failures in a row that are the service's, not one reply's

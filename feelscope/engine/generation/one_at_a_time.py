@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationC
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.generation.base import NotFinite
-from feelscope.engine.generation.batcher import Batcher, Row, attend
+from feelscope.engine.generation.batcher import Batcher, Generation, attend
 from feelscope.engine.transformers_pass.probe import EXACT, ROUNDED, TEXT
 from feelscope.errors import UserError
 
@@ -26,7 +26,7 @@ class OneAtATime(Batcher):
         model.generation_config = GenerationConfig()  # without the checkpoint's penalties
 
     @torch.no_grad()
-    def step(self) -> list[Row]:
+    def step(self) -> list[Generation]:
         row = self.rows.pop(0)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class DialogueTask(NamedTuple):
     start: Callable[[], Dialogue[Any]]
 
 
-class Replica:
+class DialogueWorker:
     """Many threads call it, each with a task. One thread of its own runs them all as one batch.
 
     That thread also loads the model, because CUDA's current stream belongs to a thread.

@@ -11,7 +11,7 @@ from torch import nn
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, default_device, free_memory
-from feelscope.engine.generation.batcher import ATTENTION, Batcher, Row
+from feelscope.engine.generation.batcher import ATTENTION, Batcher, Generation
 from feelscope.engine.generation.local import LocalBackend
 from feelscope.engine.generation.one_at_a_time import OneAtATime, can_batch
 from feelscope.engine.pretrained import find_blocks, load_pretrained, state_in
@@ -41,7 +41,7 @@ class TransformersBackend(LocalBackend):
         free_memory()
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
-        self._batcher.add(Row(ticket, ids, cap, temperature, seed))
+        self._batcher.add(Generation(ticket, ids, cap, temperature, seed))
 
     def _step(self) -> list[tuple[int, list[int]]]:
         self.steps += 1

@@ -15,7 +15,7 @@ from feelscope.engine.steering import TENSORS, Intervention
 from feelscope.errors import UserError
 
 
-class Slot(nn.Module):
+class InterventionBuffers(nn.Module):
     """Room for one intervention. With all of its numbers at zero it changes nothing."""
 
     def __init__(self, width: int, device: torch.device) -> None:
@@ -50,7 +50,9 @@ class Steering:
         blocks, width = _blocks(self.get_model()), self.model_config.get_hidden_size()
         self.slots = {}
         for layer, count in self.vllm_config.additional_config.get("feelscope_slots", ()):
-            self.slots[layer] = nn.Sequential(*(Slot(width, self.device) for _ in range(count)))
+            self.slots[layer] = nn.Sequential(
+                *(InterventionBuffers(width, self.device) for _ in range(count))
+            )
             blocks[layer].feelscope_slots = self.slots[layer]
             blocks[layer].register_forward_hook(_after_block)
 

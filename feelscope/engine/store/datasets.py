@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 import xarray
 
+from feelscope.engine.store.blocks import KINDS, BlockPlan, Result, RowLabels, state_name
 from feelscope.engine.store.hdf5 import AXES, COLUMNS, TEXT, attributes_of
-from feelscope.engine.store.shelf import KINDS, Plan, Result, Row, state_name
 from feelscope.engine.store.traces import Trace
 
 
-def readings_dataset(plan: Plan, projected: list[Result], pooled: list[Result]) -> xarray.Dataset:
+def readings_dataset(
+    plan: BlockPlan, projected: list[Result], pooled: list[Result]
+) -> xarray.Dataset:
     """From each block's projections, or its pooled states, or both."""
     rows = [row for block in projected or pooled for row in block.rows]
     names = projected[0].arrays if projected else ()
@@ -30,7 +32,7 @@ def readings_dataset(plan: Plan, projected: list[Result], pooled: list[Result]) 
     return xarray.Dataset(arrays, scales | _labels(rows), attributes_of(plan))
 
 
-def tokens_dataset(traces: Iterable[Trace], plan: Plan) -> xarray.Dataset:
+def tokens_dataset(traces: Iterable[Trace], plan: BlockPlan) -> xarray.Dataset:
     found, layers, names = list(traces), plan.settings["layers"], plan.settings["names"]
     lengths = [len(trace.pieces) for trace in found]
 
@@ -54,7 +56,7 @@ def tokens_dataset(traces: Iterable[Trace], plan: Plan) -> xarray.Dataset:
     )
 
 
-def _labels(rows: list[Row]) -> dict[str, tuple[str, np.ndarray]]:
+def _labels(rows: list[RowLabels]) -> dict[str, tuple[str, np.ndarray]]:
     columns = zip(COLUMNS.items(), zip(*rows, strict=True), strict=True)
     return {
         x: ("reply", np.array(values, str if kind is TEXT else kind))

@@ -13,8 +13,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from feelscope.engine.store.blocks import FORMAT, BlockPlan, BlockStore, Result, RowLabels
 from feelscope.engine.store.heaps import MARK, heaps_are_whole
-from feelscope.engine.store.shelf import FORMAT, Plan, Result, Row, Shelf
 from feelscope.errors import Damaged, UserError, first_line
 from feelscope.files import atomic_path, digest
 from feelscope.settings import require_format
@@ -27,7 +27,7 @@ LABEL_ROWS = 2**14
 CHECKED = {"compression": "gzip", "compression_opts": 0}
 CHECKS = ("labels_checksum", "heaps")  # attributes that are about the file, and not its contents
 REBUILD = "Restore it, or move it away: `feelscope merge` or `project` rebuilds it from its blocks."
-COLUMNS = dict(zip(Row._fields, (TEXT, "i4", TEXT, "i4", "i4", TEXT, "i8"), strict=True))
+COLUMNS = dict(zip(RowLabels._fields, (TEXT, "i4", TEXT, "i4", "i4", TEXT, "i8"), strict=True))
 AXES = {
     "projections": ("reply", "position", "layer", "direction"),
     "norms": ("reply", "position", "layer"),
@@ -104,7 +104,7 @@ def stored_settings(path: Path) -> dict[str, Any]:
         return json.loads(file.attrs.get("settings", "{}"))  # another tool's file has none
 
 
-def is_current(path: Path, plan: Plan) -> bool:
+def is_current(path: Path, plan: BlockPlan) -> bool:
     """Whether the file holds just what the plan would put there."""
     if not path.exists():
         return False
@@ -112,17 +112,17 @@ def is_current(path: Path, plan: Plan) -> bool:
         return file.attrs.get("contents_hash") == _contents_hash(plan)
 
 
-def write_projections(shelf: Shelf, path: Path) -> None:
-    """Merge a full shelf, holding one block in memory at a time."""
+def write_projections(block_store: BlockStore, path: Path) -> None:
+    """Merge a full store, holding one block in memory at a time."""
     with (
         atomic_path(path) as temporary,
         ShieldedFile(temporary, "w+") as raw,
         h5py.File(raw, "w", libver=("v110", "v110"), rdcc_nbytes=CACHE_BYTES) as file,
     ):
-        datasets = _create(file, shelf.plan)
+        datasets = _create(file, block_store.plan)
         start = 0
-        for block in shelf.plan.blocks:
-            start = _append(datasets, shelf.read(block), start)
+        for block in block_store.plan.blocks:
+            start = _append(datasets, block_store.read(block), start)
             if raw.error:
                 return
         file.flush()
@@ -167,7 +167,7 @@ class ShieldedFile(io.FileIO):
             raise self.error
 
 
-def _create(file: h5py.File, plan: Plan) -> dict[str, h5py.Dataset]:
+def _create(file: h5py.File, plan: BlockPlan) -> dict[str, h5py.Dataset]:
     settings = plan.settings
     scales = {
         "reply": np.arange(plan.rows),
@@ -206,7 +206,7 @@ def _append(datasets: dict[str, h5py.Dataset], result: Result, start: int) -> in
     return stop
 
 
-def attributes_of(plan: Plan) -> dict[str, Any]:
+def attributes_of(plan: BlockPlan) -> dict[str, Any]:
     settings = plan.settings
     attributes = {
         "format": plan.format,
@@ -229,5 +229,5 @@ def attributes_of(plan: Plan) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _contents_hash(plan: Plan) -> str:
+def _contents_hash(plan: BlockPlan) -> str:
     return digest([plan.settings, plan.blocks])

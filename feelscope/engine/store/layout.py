@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from feelscope.engine.store.blocks import PLAN, BlockStore
 from feelscope.engine.store.hdf5 import stored_settings
-from feelscope.engine.store.shelf import PLAN, Shelf
 from feelscope.errors import Damaged
 
 
@@ -31,17 +31,21 @@ class Layout:
     def tiles(self) -> Path:
         return self.folder / "tiles.json"
 
-    def sets(self) -> dict[str, Shelf]:
-        """The shelf of every set that has been begun here, by stem."""
+    def sets(self) -> dict[str, BlockStore]:
+        """The store of every set that has been begun here, by stem."""
         folders = sorted(self.folder.glob("blocks/*"))
-        return {folder.name: shelf for folder in folders if (shelf := Shelf.open(folder))}
+        return {
+            folder.name: block_store
+            for folder in folders
+            if (block_store := BlockStore.open(folder))
+        }
 
     def discard_damaged(self, stems: list[str]) -> None:
         """Remove the results and plans that cannot be opened, for --overwrite to make anew."""
         plans = [*self.folder.glob(f"*/{PLAN}"), *self.folder.glob(f"*/*/{PLAN}")]
         for path in [*filter(Path.exists, map(self.file, stems)), *plans]:
             try:
-                Shelf.open(path.parent) if path.name == PLAN else stored_settings(path)
+                BlockStore.open(path.parent) if path.name == PLAN else stored_settings(path)
             except Damaged:
                 path.unlink()
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feelscope.engine.store.blocks import KINDS, BlockStore, Result
 from feelscope.engine.store.hdf5 import open_projections, stored_settings
 from feelscope.engine.store.layout import Layout
-from feelscope.engine.store.shelf import KINDS, Result, Shelf
 from feelscope.errors import UserError
 from feelscope.settings import differences
 
@@ -30,50 +30,40 @@ class Trace(NamedTuple):
     kinds: np.ndarray  # each one's place in KINDS
     ids: np.ndarray
 
-    def only(self, kind: int) -> "Trace":
-        kept = np.flatnonzero(self.kinds == kind)
-        arrays = {name: getattr(self, name)[kept] for name in ("values", "kinds", "ids")}
-        return self._replace(pieces=[self.pieces[n] for n in kept], **arrays)
 
-
-def trace_shelf(path: Path) -> Shelf | None:
+def trace_block_store(path: Path) -> BlockStore | None:
     """Where `project --tokens` stored the traces that go with a projections file, if it did."""
-    shelf = Shelf.open(Layout(path.parent).tokens(path.stem))
-    if shelf is None:
+    block_store = BlockStore.open(Layout(path.parent).tokens(path.stem))
+    if block_store is None:
         return None
-    common = {k: x for k, x in shelf.plan.settings.items() if k not in ("layers", "traces")}
+    common = {k: x for k, x in block_store.plan.settings.items() if k not in ("layers", "traces")}
     # They may be left from before the file was overwritten.
-    return None if differences(stored_settings(path), common) else shelf
+    return None if differences(stored_settings(path), common) else block_store
 
 
-def require_traces(path: Path) -> Shelf:
+def require_traces(path: Path) -> BlockStore:
     with open_projections(path):  # for its messages
-        shelf = trace_shelf(path)
-    if shelf is None:
+        block_store = trace_block_store(path)
+    if block_store is None:
         raise UserError(f"{path} has no traces. `feelscope project --tokens LAYER` stores them.")
-    projected = Shelf.open(Layout(path.parent).blocks(path.stem))
-    if shelf.missing() or (projected and projected.plan.rows > shelf.plan.rows):
+    projected = BlockStore.open(Layout(path.parent).blocks(path.stem))
+    if block_store.missing() or (projected and projected.plan.rows > block_store.plan.rows):
         log.warning("Some rows of %s have no traces. `project --tokens` adds them.", path)
-    return shelf
+    return block_store
 
 
 def read_turns(path: Path) -> Iterator[Trace]:
-    if (shelf := trace_shelf(path)) is None:
+    if (block_store := trace_block_store(path)) is None:
         return
     with open_projections(path) as file:
         current = set(file["fingerprint"][:].tolist())  # a reply may have been changed since
-    for block in filter(shelf.has, shelf.plan.blocks):
-        result = shelf.read(block)
+    for block in filter(block_store.has, block_store.plan.blocks):
+        result = block_store.read(block)
         for row, trace in zip(
-            result.rows, traces_in(result, shelf.plan.settings["layers"]), strict=True
+            result.rows, traces_in(result, block_store.plan.settings["layers"]), strict=True
         ):
             if trace.pieces and row.fingerprint in current:
                 yield trace
-
-
-def read_traces(path: Path) -> Iterator[Trace]:
-    """The tokens of what each reply said."""
-    return (said for trace in read_turns(path) if (said := trace.only(REPLY)).pieces)
 
 
 def traces_in(result: Result, layers: list[int]) -> Iterator[Trace]:

@@ -119,10 +119,10 @@ def _in_chunks(
     own, mask = sys.modules[type(module).__module__].eager_attention_forward, sight.forest.mask
     out = value.new_empty(1, len(mask), query.shape[1], value.shape[3])
     depth, unseen = mask.upload(mask.depth).long(), torch.finfo(query.dtype).min
-    for stretch in mask.plan(plan_chunks, sight.window, CHUNK_ROWS[mask.device.type]):
-        for chunk in stretch.chunks:
+    for chunk_group in mask.plan(plan_chunks, sight.window, CHUNK_ROWS[mask.device.type]):
+        for chunk in chunk_group.chunks:
             assert chunk.visible is not None
-            keys = torch.cat([stretch.keys[chunk.common], stretch.keys[chunk.rest]])
+            keys = torch.cat([chunk_group.keys[chunk.common], chunk_group.keys[chunk.rest]])
             visible = pad(chunk.visible, (len(keys) - len(chunk.rest), 0), value=True)
             if sight.rule:
                 first = depth[0]  # which is 0

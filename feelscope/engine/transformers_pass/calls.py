@@ -19,7 +19,7 @@ class Unfit(Exception):
     """The model cannot be read in the way that was tried. The text says why."""
 
 
-class Call(greenlet):
+class PausedCall(greenlet):
     def __init__(self, forward: Callable[[], object], tokens: int, hidden: int) -> None:
         super().__init__(forward)
         self._tokens, self._hidden, self.blocks_done = tokens, hidden, 0
@@ -76,7 +76,7 @@ class Blocks:
         if self._given is not None:
             return self._skip(number, before, self._given)
         call = getcurrent()
-        assert isinstance(call, Call)
+        assert isinstance(call, PausedCall)
         if call.blocks_done > number:
             raise _looped(number)
         while call.blocks_done < number:  # one that only images use leaves the state as it is

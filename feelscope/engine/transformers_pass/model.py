@@ -17,7 +17,7 @@ from feelscope.engine.pretrained import find_blocks
 from feelscope.engine.steering import Intervention
 from feelscope.engine.transfer import upload
 from feelscope.engine.transformers_pass.attention import ATTENTION, Forest, current_forest
-from feelscope.engine.transformers_pass.calls import Blocks, Call
+from feelscope.engine.transformers_pass.calls import Blocks, PausedCall
 from feelscope.engine.transformers_pass.supply import Supply
 from feelscope.kernels.cases import Heads
 from feelscope.kernels.mask import ForestMask
@@ -77,7 +77,9 @@ class TransformersPass(ForwardPass):
         depth: int | None = None,
     ) -> Iterator[tuple[int, list[Tensor]]]:
         """Each sequence by itself, as a user of transformers would run it."""
-        calls = [Call(partial(self._forward, ids), len(ids), self.hidden) for ids in sequences]
+        calls = [
+            PausedCall(partial(self._forward, ids), len(ids), self.hidden) for ids in sequences
+        ]
         return self._together(calls, interventions, depth)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ class TransformersPass(ForwardPass):
 
     @cached_property
     def _head_stands_alone(self) -> bool:
-        call = Call(partial(self._plainly, np.arange(8)), 8, self.hidden)
+        call = PausedCall(partial(self._plainly, np.arange(8)), 8, self.hidden)
         with closing(self._together([call], (), None)) as layers:
             last = next(state.clone() for layer, (state,) in layers if layer == self.depth - 1)
             with self._supply.head():
@@ -111,7 +113,7 @@ class TransformersPass(ForwardPass):
         return bool((self._from_last_layer(last) - wanted).norm() <= 0.01 * wanted.norm())
 
     def _as_forest(self, pack: Pack, steering: Sequence[Intervention], depth: int | None) -> Layers:
-        call = Call(partial(self._forward_forest, pack), len(pack), self.hidden)
+        call = PausedCall(partial(self._forward_forest, pack), len(pack), self.hidden)
         for layer, (state,) in self._together([call], steering, depth):
             yield layer, state.contiguous()
 
@@ -125,7 +127,7 @@ class TransformersPass(ForwardPass):
             yield layer, torch.cat([x[-count:] for x, count in zip(states, own, strict=True)])
 
     def _together(
-        self, calls: list[Call], interventions: Sequence[Intervention], depth: int | None
+        self, calls: list[PausedCall], interventions: Sequence[Intervention], depth: int | None
     ) -> Generator[tuple[int, list[Tensor]]]:
         with ExitStack() as stack:
             for call in calls:

@@ -43,7 +43,7 @@ class Supply:
             file.require_unchanged()
 
 
-class _Slot(NamedTuple):
+class _StreamedWeight(NamedTuple):
     module: nn.Module
     name: str
     empty: Any  # the parameter on the meta device, which has the shape and the dtype
@@ -99,7 +99,7 @@ class StreamedSupply(Supply):
             yield
 
     @contextmanager
-    def _in_place(self, slots: list[_Slot], tensors: list[Tensor]) -> Iterator[None]:
+    def _in_place(self, slots: list[_StreamedWeight], tensors: list[Tensor]) -> Iterator[None]:
         if any(slot.empty._version != slot.version for slot in slots):
             raise UserError(f"{self._name} changes its weights as it runs, so they cannot stream.")
         for slot, tensor in zip(slots, tensors, strict=True):
@@ -110,14 +110,14 @@ class StreamedSupply(Supply):
             for slot in slots:
                 setattr(slot.module, slot.name, slot.empty)
 
-    def _slots(self, part: str) -> list[_Slot]:
+    def _slots(self, part: str) -> list[_StreamedWeight]:
         slots = []
         for path, module in self.model.get_submodule(part).named_modules(prefix=part):
             for name, empty in module.named_parameters(recurse=False):
                 if empty.is_meta:
                     place = self._index[f"{path}.{name}"]
                     file, key = self._file(place["safetensors_file"]), place["weight_name"]
-                    slots.append(_Slot(module, name, empty, empty._version, file, key))
+                    slots.append(_StreamedWeight(module, name, empty, empty._version, file, key))
         return slots
 
     def _file(self, path: str) -> StoredTensors:
@@ -126,7 +126,7 @@ class StreamedSupply(Supply):
         return self._files[path]
 
 
-def _read(slots: list[_Slot]) -> list[Tensor]:
+def _read(slots: list[_StreamedWeight]) -> list[Tensor]:
     return [slot.file.by_key(slot.key, slot.empty.dtype) for slot in slots]
 
 

@@ -33,7 +33,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CalibrationPlan:
     checkpoint: Checkpoint
     reference: str
     organisms: list[Organism]

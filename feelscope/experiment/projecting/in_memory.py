@@ -12,8 +12,8 @@ from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.engine.forward import ForwardPass
+from feelscope.engine.store.blocks import BlockPlan, BlockStore, Result
 from feelscope.engine.store.datasets import readings_dataset, tokens_dataset
-from feelscope.engine.store.shelf import Plan, Result, Shelf
 from feelscope.engine.store.traces import Trace, traces_in
 from feelscope.experiment.projecting.inputs import GivenDirections, Inputs, directions_of, source_of
 from feelscope.experiment.projecting.options import Layers, parse_layers
@@ -25,7 +25,7 @@ from feelscope.experiment.projecting.outputs import (
     position_settings,
     projection_settings,
 )
-from feelscope.experiment.projecting.projector import Done, Projector, Task
+from feelscope.experiment.projecting.projector import BlockTask, Done, Projector
 from feelscope.experiment.projecting.reader import describe
 from feelscope.experiment.projecting.source import Source
 from feelscope.experiment.projecting.stream import stream, warn_of_long_rows
@@ -107,7 +107,7 @@ class LoadedReader:
         take: Callable[[Trace], None],
         *,
         force: bool = False,
-    ) -> Plan:
+    ) -> BlockPlan:
         """Hand over one turn's trace at a time, for a source too large to hold them all."""
 
         def keep(_: Kind, result: Result) -> None:
@@ -144,22 +144,24 @@ class LoadedReader:
         settings: dict[str, Any],
         kinds: list[Kind],
         take: Callable[[Kind, Result], None],
-    ) -> Plan:
+    ) -> BlockPlan:
         steering, own = self._reader.replay(source), self._reader.own(source)
         settings = self._reader.settings | {"steering": [x.describe() for x in steering]} | settings
-        plan = Plan(settings, source.digests, sum(size.rows for size in source.sizes))
-        outputs = [Output(kind, SET, Shelf(Path(), plan)) for kind in kinds]  # never written to
+        plan = BlockPlan(settings, source.digests, sum(size.rows for size in source.sizes))
+        outputs = [
+            Output(kind, SET, BlockStore(Path(), plan)) for kind in kinds
+        ]  # never written to
         numbers, sizes = range(len(source.digests)), [size.characters for size in source.sizes]
         conversations = (x for _, block in source.blocks(numbers) for x in block.conversations)
         check_template(self._projector.tokeniser, conversations)
 
-        def keep(_: Task, done: Done) -> None:
+        def keep(_: BlockTask, done: Done) -> None:
             for kind, result in zip(kinds, done.results, strict=True):
                 take(kind, result)
             warn_of_long_rows(done.results[0].rows)
 
         tasks = (
-            Task(source.digests[n], block, sizes[n], outputs, own, steering)
+            BlockTask(source.digests[n], block, sizes[n], outputs, own, steering)
             for n, block in source.blocks(numbers)
         )
         with progress("Reading", sum(sizes) if len(sizes) > 1 else 0) as advance:

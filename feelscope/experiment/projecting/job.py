@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from feelscope.engine.directions import Directions
+from feelscope.engine.store.blocks import POSITIONS, BlockPlan, BlockStore
 from feelscope.engine.store.hdf5 import is_current, open_projections, stored_settings
 from feelscope.engine.store.layout import Layout
-from feelscope.engine.store.shelf import POSITIONS, Plan, Shelf
+from feelscope.engine.store.sizes import projection_bytes, state_bytes, trace_bytes
 from feelscope.engine.store.tiles import TileRecord
 from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.projecting.outputs import (
@@ -21,7 +22,7 @@ from feelscope.experiment.projecting.outputs import (
     projection_settings,
 )
 from feelscope.experiment.projecting.reader import USUAL, Reader, choose_reader
-from feelscope.experiment.projecting.source import Source
+from feelscope.experiment.projecting.source import BlockSize, Source
 from feelscope.settings import differences, require_same
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ CHARACTERS_PER_TOKEN = 2  # low, so that size estimates err on the safe side
 
 
 @dataclass(frozen=True)
-class Request:
+class JobOptions:
     """The options of `project` that decide what is stored."""
 
     sets: dict[str, Directions]  # by stem
@@ -49,9 +50,9 @@ class Request:
 class Job:
     """Making one checks everything against what is stored, and writes nothing."""
 
-    def __init__(self, source: Source, model: str, folder: Path, request: Request) -> None:
+    def __init__(self, source: Source, model: str, folder: Path, request: JobOptions) -> None:
         self.source, self.layout, self._request = source, Layout(folder), request
-        self.kept = Shelf.open(self.layout.states)
+        self.kept = BlockStore.open(self.layout.states)
         earlier = self._earlier()
         self.reader: Reader = choose_reader(
             model, request.dtype, source, earlier, request.engine, request.template
@@ -74,9 +75,9 @@ class Job:
             log.info("The states in %s do not cover this; --keep-states would add to them.", folder)
 
     @property
-    def files(self) -> dict[Path, Shelf]:
+    def files(self) -> dict[Path, BlockStore]:
         merged = (output for output in self.outputs if output.kind == "projections")
-        return {self.layout.file(output.stem): output.shelf for output in merged}
+        return {self.layout.file(output.stem): output.block_store for output in merged}
 
     @cached_property
     def tiles(self) -> TileRecord:
@@ -93,43 +94,43 @@ class Job:
         )
 
     def bytes_to_write(self, kind: Kind) -> int:
-        total = 0
-        for number, outputs in self.missing.items():
-            size = self.source.sizes[number]
-            for output in (x for x in outputs if x.kind == kind):
-                settings, positions = output.shelf.plan.settings, len(output.positions)
-                layers, count = len(output.layers), len(settings.get("names", ()))
-                per_position = layers * (count + 1) + settings.get("shuffles", 0)
-                readings = size.rows + size.replies * (positions - 1)
-                floats = {
-                    "projections": size.rows * positions * per_position,
-                    "states": readings * layers * self.reader.hidden,
-                    "tokens": size.characters // CHARACTERS_PER_TOKEN * layers * count,
-                }
-                total += 4 * floats[kind]
-        return total
+        return sum(
+            self._bytes_of(output, self.source.sizes[number])
+            for number, outputs in self.missing.items()
+            for output in outputs
+            if output.kind == kind
+        )
+
+    def _bytes_of(self, output: Output, size: BlockSize) -> int:
+        settings, positions = output.block_store.plan.settings, len(output.positions)
+        layers, count = len(output.layers), len(settings.get("names", ()))
+        if output.kind == "states":
+            return state_bytes(size.rows, size.replies, positions, layers, self.reader.hidden)
+        if output.kind == "tokens":
+            return trace_bytes(size.characters // CHARACTERS_PER_TOKEN, layers, count)
+        return projection_bytes(size.rows * positions, layers, count, settings.get("shuffles", 0))
 
     def begin(self) -> None:
         """The first change to the folder. From here on, the new settings are the stored ones."""
         for number, outputs in self.missing.items():
             for output in outputs:
-                output.shelf.path(self.source.digests[number]).unlink(missing_ok=True)
+                output.block_store.path(self.source.digests[number]).unlink(missing_ok=True)
         for path in self.files if self._request.overwrite else ():
             path.unlink(missing_ok=True)
         for output in self.outputs:
-            output.shelf.save_plan()
+            output.block_store.save_plan()
 
     def _earlier(self) -> list[dict[str, Any]]:
         found = [self.kept.plan.settings] if self.kept else []
         if not self._request.overwrite:
             found[:0] = [x for stem in self._request.sets for x in self._stored(stem)]
-            found += [shelf.plan.settings for shelf in self.layout.sets().values()]
+            found += [block_store.plan.settings for block_store in self.layout.sets().values()]
         return found
 
     def _stored(self, stem: str) -> list[dict[str, Any]]:
-        path, shelf = self.layout.file(stem), Shelf.open(self.layout.blocks(stem))
+        path, block_store = self.layout.file(stem), BlockStore.open(self.layout.blocks(stem))
         found = [stored_settings(path)] if path.exists() else []
-        return found + ([shelf.plan.settings] if shelf else [])
+        return found + ([block_store.plan.settings] if block_store else [])
 
     def _projections(self, stem: str) -> Output:
         directions, reader = self._request.sets[stem], self.reader
@@ -153,7 +154,7 @@ class Job:
         """Asking for more layers keeps those that are there."""
         directions, folder = self._request.sets[stem], self.layout.tokens(stem)
         settings = self._base | {"directions": directions.hash, "names": directions.names}
-        layers, stored = self._layers(wanted, stem, "--tokens"), Shelf.open(folder)
+        layers, stored = self._layers(wanted, stem, "--tokens"), BlockStore.open(folder)
         if stored and not differences(USUAL | stored.plan.settings, USUAL | settings):
             layers = sorted({*layers, *stored.plan.settings["layers"]})
             if (
@@ -180,27 +181,31 @@ class Job:
         rows = sum(size.rows for size in self.source.sizes)
         _, shards = self._request.shard or (0, 1)
         branches = self.source.branches.hash if self.source.branches else None
-        plan = Plan(settings, self.source.digests, rows, shards, branches)
-        return Output(kind, stem, Shelf(folder, plan))
+        plan = BlockPlan(settings, self.source.digests, rows, shards, branches)
+        return Output(kind, stem, BlockStore(folder, plan))
 
     def _layers(self, wanted: list[int] | None, stem: str, flag: str) -> list[int]:
         covered, depth = self._request.sets[stem].layer_numbers, self.reader.model_layers
         return choose_layers(wanted, covered, depth, flag, f"the set {stem}")
 
     def _require_no_lost_rows(self, stem: str) -> None:
-        path, shelf = self.layout.file(stem), Shelf.open(self.layout.blocks(stem))
+        path, block_store = self.layout.file(stem), BlockStore.open(self.layout.blocks(stem))
         if path.exists():
             with open_projections(path) as file:
                 if (n := self.source.first_lost(file["fingerprint"][:])) is not None:
                     raise self._lost(path, file["conversation"].asstr()[n], file["turn"][n])
-        if shelf and not is_current(path, shelf.plan):  # finished blocks that are not merged yet
-            self._require_no_lost_blocks(shelf)
+        if block_store and not is_current(
+            path, block_store.plan
+        ):  # finished blocks that are not merged yet
+            self._require_no_lost_blocks(block_store)
 
-    def _require_no_lost_blocks(self, shelf: Shelf) -> None:
-        gone = filter(shelf.has, sorted(set(shelf.plan.blocks) - set(self.source.digests)))
-        rows = [row for block in gone for row in shelf.read(block, []).rows if not row.branch]
+    def _require_no_lost_blocks(self, block_store: BlockStore) -> None:
+        gone = filter(
+            block_store.has, sorted(set(block_store.plan.blocks) - set(self.source.digests))
+        )
+        rows = [row for block in gone for row in block_store.read(block, []).rows if not row.branch]
         if (n := self.source.first_lost([row.fingerprint for row in rows])) is not None:
-            raise self._lost(shelf.folder, rows[n].conversation, rows[n].turn)
+            raise self._lost(block_store.folder, rows[n].conversation, rows[n].turn)
 
     def _lost(self, where: Path, conversation: str, turn: int) -> SettingsDiffer:
         return SettingsDiffer(
@@ -218,7 +223,7 @@ class Job:
             merged = output.kind == "projections" and path.exists()
             # `begin` removes the file, so a stopped --overwrite resumes like any other command.
             again = merged and self._request.overwrite
-            current = merged and is_current(path, output.shelf.plan)
+            current = merged and is_current(path, output.block_store.plan)
             if current and not again:
                 continue
             if current and self._request.shard:  # later shards would find no file, and keep theirs
@@ -227,6 +232,6 @@ class Job:
                     "Choose another --out."
                 )
             for number in range(mine, len(self.source.digests), shards):
-                if again or not output.shelf.has(self.source.digests[number]):
+                if again or not output.block_store.has(self.source.digests[number]):
                     missing.setdefault(number, []).append(output)
         return missing

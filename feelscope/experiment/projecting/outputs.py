@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from feelscope.engine.directions import RANDOM_NULL, Directions
-from feelscope.engine.store.shelf import POSITIONS, Shelf
+from feelscope.engine.store.blocks import POSITIONS, BlockStore
 from feelscope.errors import UserError
 
 Kind = Literal["projections", "states", "tokens"]
@@ -19,19 +19,19 @@ WHOLE_TURNS = {"traces": "turns"}
 class Output:
     kind: Kind
     stem: str
-    shelf: Shelf
+    block_store: BlockStore
 
     @property
     def layers(self) -> list[int]:
-        return self.shelf.plan.settings["layers"]
+        return self.block_store.plan.settings["layers"]
 
     @property
     def positions(self) -> list[str]:
-        return [] if self.kind == "tokens" else self.shelf.plan.positions
+        return [] if self.kind == "tokens" else self.block_store.plan.positions
 
     @property
     def whole_turns(self) -> bool:
-        return "traces" in self.shelf.plan.settings
+        return "traces" in self.block_store.plan.settings
 
 
 def position_settings(positions: Sequence[str]) -> Settings:

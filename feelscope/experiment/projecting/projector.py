@@ -13,10 +13,10 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.forest import Pack
 from feelscope.engine.forward import ForwardPass
 from feelscope.engine.reading import Span, pack_spans, read_spans
-from feelscope.engine.shrinking import warn_of_shrinking
+from feelscope.engine.shrinking import until_it_fits, warn_of_shrinking
 from feelscope.engine.steering import TENSORS, Intervention
-from feelscope.engine.store.shelf import Result, Row, Shelf, state_name
-from feelscope.engine.taps import Probe, ProjectionTap, Sample, StateTap, Tap, TokenTap
+from feelscope.engine.store.blocks import BlockStore, Result, RowLabels, state_name
+from feelscope.engine.taps import DeviceDirections, ProjectionTap, Sample, StateTap, Tap, TokenTap
 from feelscope.engine.tiling import Tiling
 from feelscope.engine.transfer import download, upload
 from feelscope.errors import UserError
@@ -29,7 +29,7 @@ from feelscope.transcripts.turns import Tokeniser
 
 
 @dataclass(frozen=True)
-class Task:
+class BlockTask:
     digest: str
     block: Block
     characters: int
@@ -46,8 +46,8 @@ class Task:
 
 
 class Prepared(NamedTuple):
-    task: Task
-    rows: list[Row]
+    task: BlockTask
+    rows: list[RowLabels]
     spans: list[Span]
     packs: list[Pack]
     labels: dict[str, np.ndarray]  # of the traced tokens
@@ -81,9 +81,11 @@ class Projector:
     def take(self, sets: dict[str, Directions]) -> None:
         """Put these on the device, in place of any others."""
         model = self._model
-        self._probes = {stem: Probe(x, model.kernels, model.device) for stem, x in sets.items()}
+        self._probes = {
+            stem: DeviceDirections(x, model.kernels, model.device) for stem, x in sets.items()
+        }
 
-    def __call__(self, task: Task) -> Done:
+    def __call__(self, task: BlockTask) -> Done:
         """A whole block. A worker calls this from two threads, so its GPU never waits."""
         with self._host:
             prepared = self.prepare(task)
@@ -91,7 +93,7 @@ class Projector:
             wait = self.launch(prepared)
         return wait()
 
-    def prepare(self, task: Task) -> Prepared:
+    def prepare(self, task: BlockTask) -> Prepared:
         traced = any(output.kind == "tokens" for output in task.outputs)
         rows, spans, labels = tokenise(task.block, self.tokeniser, task.own, task.positions, traced)
         return Prepared(task, rows, spans, self._pack(spans), labels)
@@ -100,13 +102,11 @@ class Projector:
         self, prepared: Prepared, on_tokens: Callable[[float], None] = lambda _: None
     ) -> Callable[[], Done]:
         """Queue the block on the device. The function returned waits for its results."""
-        while True:
-            try:
-                return self._launch(prepared, on_tokens)
-            except torch.OutOfMemoryError:
-                pass  # leave the handler first: its traceback holds the failed attempt's tensors
-            torch.cuda.empty_cache()
-            prepared = prepared._replace(packs=self._smaller_packs(prepared))
+        return until_it_fits(
+            lambda packs: self._launch(prepared._replace(packs=packs), on_tokens),
+            prepared.packs,
+            lambda packs: self._smaller_packs(prepared._replace(packs=packs)),
+        )
 
     def _launch(self, prepared: Prepared, on_tokens: Callable[[float], None]) -> Callable[[], Done]:
         task, rows, spans, packs, labels = prepared
@@ -163,7 +163,7 @@ class Projector:
         )
 
 
-def reproject(states: Shelf, block: str, probe: Probe, output: Output) -> Result:
+def reproject(states: BlockStore, block: str, probe: DeviceDirections, output: Output) -> Result:
     """Projections from kept states. They are the very values that a pass would have pooled."""
     layers, kept = output.layers, states.plan.positions
     rows, arrays = states.read(block, ["slots", *map(state_name, layers)])

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import Checkpoint, canonical_name, short_name
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype
+from feelscope.engine.identity import ModelId, canonical_name, short_name
 from feelscope.engine.loading import choose_engine
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
@@ -51,9 +52,8 @@ class Reader:
 
     def wrote(self, source: Source, model: str | None) -> bool:
         """Whether this is the model that generated a conversation said to be by `model`."""
-        if revision := source.run_settings.get("revision"):
-            return revision == self.revision
-        return model is not None and canonical_name(model) == self.model
+        writer = ModelId(model or "", source.run_settings.get("revision"))
+        return any(writer) and writer.same_weights(ModelId(self.model, self.revision))
 
     def own(self, source: Source) -> set[str | None]:
         """The source's names for this model."""

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from feelscope.engine.reading import Span
-from feelscope.engine.store.shelf import Result, Row
+from feelscope.engine.store.blocks import Result, RowLabels
 from feelscope.errors import UserError
 from feelscope.experiment.projecting.outputs import Output
 
@@ -55,7 +55,7 @@ def require_finite(broken: np.ndarray, results: list[Result]) -> None:
             )
 
 
-def _broken_state(broken: np.ndarray, rows: list[Row]) -> UserError:
+def _broken_state(broken: np.ndarray, rows: list[RowLabels]) -> UserError:
     layer = broken.any(axis=0).argmax()
     first, *rest = (rows[number] for number in np.flatnonzero(broken[:, layer]))
     # Masked attention multiplies by zero, so a NaN also reaches the rows packed beside it.

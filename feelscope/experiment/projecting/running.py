@@ -13,12 +13,12 @@ from feelscope.engine.chat import Chat
 from feelscope.engine.directions import Directions
 from feelscope.engine.loading import load_model
 from feelscope.engine.store.tiles import TileRecord
-from feelscope.engine.taps import Probe
+from feelscope.engine.taps import DeviceDirections
 from feelscope.engine.workers import Pool, Workers
 from feelscope.errors import UserError
 from feelscope.experiment.projecting.job import Job
 from feelscope.experiment.projecting.outputs import Kind
-from feelscope.experiment.projecting.projector import Done, Projector, Task, reproject
+from feelscope.experiment.projecting.projector import BlockTask, Done, Projector, reproject
 from feelscope.experiment.projecting.reader import Reader
 from feelscope.experiment.projecting.stream import store, stream
 from feelscope.kernels.choice import Choice
@@ -88,7 +88,7 @@ def _check_templates(reader: Reader, passes: Passes) -> None:
 
 def _begin(passes: Passes, sets: dict[str, Directions]) -> None:
     """Store the plans, and do the blocks that kept states cover."""
-    probes: dict[str, Probe] = {}
+    probes: dict[str, DeviceDirections] = {}
     for job, numbers in passes:
         job.begin()
         for number in sorted(set(job.missing) - set(numbers)):
@@ -97,9 +97,9 @@ def _begin(passes: Passes, sets: dict[str, Directions]) -> None:
             for output in job.missing[number]:
                 if output.stem not in probes:
                     on_cpu = load_kernels("torch"), torch.device("cpu")
-                    probes[output.stem] = Probe(sets[output.stem], *on_cpu)
+                    probes[output.stem] = DeviceDirections(sets[output.stem], *on_cpu)
                 result = reproject(job.kept, digest, probes[output.stem], output)
-                output.shelf.write(digest, result)
+                output.block_store.write(digest, result)
 
 
 def _run_passes(
@@ -145,19 +145,19 @@ class _Worker:
     def __init__(self, load: Callable[[], Projector]) -> None:
         self._projector = load()
 
-    def __call__(self, task: Task) -> Done | Choice:
+    def __call__(self, task: BlockTask) -> Done | Choice:
         """If it can use no recorded tiles, it computes nothing and proposes its own."""
         return self._projector.tiling.proposal(task.tiles) or self._projector(task)
 
 
-def _with_agreed_tiles(pool: Pool, passes: Passes) -> Iterator[tuple[Task, Done]]:
+def _with_agreed_tiles(pool: Pool, passes: Passes) -> Iterator[tuple[BlockTask, Done]]:
     """Every task's result. Those that were answered with a proposal are handed out again."""
-    records = {x.shelf.folder: job.tiles for job, _ in passes for x in job.outputs}
+    records = {x.block_store.folder: job.tiles for job, _ in passes for x in job.outputs}
 
-    def record(task: Task) -> TileRecord:
-        return records[task.outputs[0].shelf.folder]
+    def record(task: BlockTask) -> TileRecord:
+        return records[task.outputs[0].block_store.folder]
 
-    waiting: Iterable[Task] = tasks(passes)
+    waiting: Iterable[BlockTask] = tasks(passes)
     while waiting:
         returned = []
         for task, answer in pool.map(replace(x, tiles=record(x).choices) for x in waiting):
@@ -190,10 +190,10 @@ def _load(
     return Projector(model, chat, checkpoint.context, sets, hardware.max_tokens)
 
 
-def tasks(passes: Passes) -> Iterator[Task]:
+def tasks(passes: Passes) -> Iterator[BlockTask]:
     for job, numbers in passes:
         source = job.source
         own = job.reader.own(source)
         for n, block in source.blocks(numbers):
             digest, size, tiles = source.digests[n], source.sizes[n].characters, job.tiles.choices
-            yield Task(digest, block, size, job.missing[n], own, job.interventions, tiles)
+            yield BlockTask(digest, block, size, job.missing[n], own, job.interventions, tiles)

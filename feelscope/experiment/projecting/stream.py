@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from feelscope.engine.store.shelf import Row
-from feelscope.experiment.projecting.projector import Done, Prepared, Projector, Task
+from feelscope.engine.store.blocks import RowLabels
+from feelscope.experiment.projecting.projector import BlockTask, Done, Prepared, Projector
 from feelscope.experiment.projecting.results import NAMED
 from feelscope.progress import Advance
 
@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 def stream(
     projector: Projector,
-    tasks: Iterator[Task],
+    tasks: Iterator[BlockTask],
     advance: Advance,
-    keep: Callable[[Task, Done], None] | None = None,
+    keep: Callable[[BlockTask, Done], None] | None = None,
 ) -> None:
     """Each result is given to `keep`, or else stored.
 
@@ -28,7 +28,7 @@ def stream(
         task = next(tasks, None)
         return None if task is None else projector.prepare(task)
 
-    def finish(task: Task, wait: Callable[[], Done]) -> None:
+    def finish(task: BlockTask, wait: Callable[[], Done]) -> None:
         (keep or store)(task, wait())
 
     def report(prepared: Prepared, tokens: float) -> None:
@@ -49,13 +49,13 @@ def stream(
             written.result()
 
 
-def store(task: Task, done: Done) -> None:
+def store(task: BlockTask, done: Done) -> None:
     for output, result in zip(task.outputs, done.results, strict=True):
-        output.shelf.write(task.digest, result)
+        output.block_store.write(task.digest, result)
     warn_of_long_rows(done.results[0].rows)
 
 
-def warn_of_long_rows(rows: list[Row]) -> None:
+def warn_of_long_rows(rows: list[RowLabels]) -> None:
     # A branch is too long only if its conversation nearly is; one warning stands for all of them.
     long = {(row.conversation, row.turn): row for row in reversed(rows) if row.status == "too_long"}
     for number, row in enumerate(reversed(long.values())):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feelscope.engine.reading import Span
-from feelscope.engine.store.shelf import POSITIONS, Row
+from feelscope.engine.store.blocks import POSITIONS, RowLabels
 from feelscope.engine.tokens import Tokens
 from feelscope.experiment.projecting.source import Block
 from feelscope.transcripts.conversations import Conversation, Exchange, fingerprints
@@ -16,7 +16,7 @@ from feelscope.transcripts.turns import Tokeniser, Turn, Wanted
 
 
 class Tokenised(NamedTuple):
-    rows: list[Row]
+    rows: list[RowLabels]
     spans: list[Span]
     labels: dict[str, np.ndarray]  # of the traced tokens, as a block file stores them
 
@@ -47,7 +47,7 @@ def tokenise(
 
 def _row(
     conversation: Conversation, exchange: Exchange, turn: Turn, context: int, marks: list[int]
-) -> Row:
+) -> RowLabels:
     prompt, written = len(turn.prompt), len(turn.written)
     sampled = None if exchange.branch else conversation.sampled.get(exchange.turn)
     if prompt + written > context:
@@ -59,7 +59,7 @@ def _row(
     else:
         status = "cut" if sampled and sampled.cut else "ok"
     mark = 0 if exchange.branch else marks[exchange.last_message]
-    return Row(conversation.id, exchange.turn, exchange.branch, prompt, written, status, mark)
+    return RowLabels(conversation.id, exchange.turn, exchange.branch, prompt, written, status, mark)
 
 
 def _span(turn: Turn, groups: list[np.ndarray | None], traced: int | None, context: int) -> Span:

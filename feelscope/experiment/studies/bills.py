@@ -8,7 +8,7 @@ from feelscope.engine.generation.base import Sampling
 from feelscope.engine.generation.hosted import CONCURRENCY
 from feelscope.experiment.judges.estimate import guess_tokens
 from feelscope.experiment.judges.judge import OFFLINE
-from feelscope.experiment.story_writer import Slot, Writer, plan
+from feelscope.experiment.story_writer import PlannedStory, StoryWriter, plan
 from feelscope.experiment.studies.feelings import shipped_list
 from feelscope.experiment.studies.folder import stories_file
 from feelscope.experiment.studies.prices import Prices
@@ -35,7 +35,9 @@ class Bill:
     output_dollars: float | None
 
 
-def bills(study: Study, loads: list[Workload], texts: list[Slot], prices: Prices) -> list[Bill]:
+def bills(
+    study: Study, loads: list[Workload], texts: list[PlannedStory], prices: Prices
+) -> list[Bill]:
     """`texts` are those that the writer has yet to write."""
     found = []
     if study.stories.writer and study.stories.by_api:
@@ -58,11 +60,11 @@ def bills(study: Study, loads: list[Workload], texts: list[Slot], prices: Prices
     return [bill for bill in found if bill.requests]
 
 
-def texts_to_write(study: Study, out: Path) -> list[Slot]:
+def texts_to_write(study: Study, out: Path) -> list[PlannedStory]:
     if not (study.needs_stories and study.stories.writer):
         return []
     journal = Journal(stories_file(out).with_suffix(".journal"))
-    writer = Writer(journal, Sampling(), study.seed)
+    writer = StoryWriter(journal, Sampling(), study.seed)
     for record in journal:
         if "key" in record:
             writer.note(record)
@@ -70,7 +72,7 @@ def texts_to_write(study: Study, out: Path) -> list[Slot]:
     return writer.open_slots(plan(*lists, study.stories.per_topic, NEUTRAL_TEXTS))
 
 
-def _story_prompt_tokens(texts: list[Slot]) -> int:
+def _story_prompt_tokens(texts: list[PlannedStory]) -> int:
     prompts = read_toml(DATA / "stories" / "prompts.toml")
     return sum(guess_tokens(prompts["story" if x.feeling else "neutral"] + x.topic) for x in texts)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from feelscope.engine.store.sizes import projection_bytes, state_bytes, trace_bytes
 from feelscope.experiment.studies.bills import Bill, bills, texts_to_write
 from feelscope.experiment.studies.feelings import feelings_of
 from feelscope.experiment.studies.gpu_time import gpu_minutes
@@ -97,8 +98,8 @@ def _run(study: Study, load: Workload, sizes: Sizes, counts: dict[StudyModel, in
     judging = [load.judging(x.judge) for x in dict.fromkeys(study.judges)]
     disk = None
     if all(reader in sizes for reader in load.unread):
-        floats = sum(_floats(load, reader, sizes[reader], counts[reader]) for reader in load.unread)
-        disk = 4 * floats + load.sampled_tokens * RUN_BYTES_PER_TOKEN
+        read = sum(_bytes(load, reader, sizes[reader], counts[reader]) for reader in load.unread)
+        disk = read + load.sampled_tokens * RUN_BYTES_PER_TOKEN
     return RunEstimate(
         str(load.run.folder),
         load.run.plan.rollouts,
@@ -111,14 +112,16 @@ def _run(study: Study, load: Workload, sizes: Sizes, counts: dict[StudyModel, in
     )
 
 
-def _floats(load: Workload, reader: StudyModel, size: ModelSize, directions: int) -> int:
+def _bytes(load: Workload, reader: StudyModel, size: ModelSize, directions: int) -> int:
     """What one reader stores of a run."""
     options, replies, branches = reader.project, load.run.protocol.turns, load.branches
     positions = len(options.at or DEFAULT)
     layers = len(options.layers) if options.layers else size.bulk.layers
     # Projections stand twice: in their blocks and in the merged file.
-    each = 2 * (replies + branches) * positions * (layers * (directions + 1) + SHUFFLES)
+    each = 2 * projection_bytes((replies + branches) * positions, layers, directions, SHUFFLES)
     if options.keep_states:
-        each += (replies * positions + branches) * layers * size.bulk.hidden
+        each += state_bytes(replies + branches, replies, positions, layers, size.bulk.hidden)
     traced = len(options.tokens or ()) + reader.traces_primary
-    return round(load.unread[reader] * (each + traced * load.typical.length * directions))
+    return round(
+        load.unread[reader] * (each + trace_bytes(load.typical.length, traced, directions))
+    )

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from feelscope.engine.checkpoint import canonical_name, short_name
 from feelscope.engine.directions import Directions
+from feelscope.engine.identity import canonical_name, short_name
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import DISTRESS
 from feelscope.experiment.run import REFERENCE_SET, Run

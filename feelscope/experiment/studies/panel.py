@@ -22,7 +22,7 @@ def warn_and_go_on(who: str, error: BaseException) -> None:
     log.warning("%s has stopped: %s The study goes on for as long as it can.", who, error)
 
 
-class Panel(Watcher):
+class JudgePanel(Watcher):
     """Any thread may tell it of a run."""
 
     def __init__(self, judges: list[JudgeOptions], overwrite: bool, rubric: Rubric) -> None:

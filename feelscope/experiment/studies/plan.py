@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from feelscope.engine.checkpoint import short_name
+from feelscope.engine.identity import short_name
 from feelscope.errors import UserError
 from feelscope.experiment.protocols import Protocol, load_protocol
 from feelscope.experiment.rollout_plan import RolloutPlan

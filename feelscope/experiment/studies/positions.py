@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from feelscope.engine.checkpoint import short_name
+from feelscope.engine.identity import short_name
 from feelscope.engine.store.hdf5 import open_projections
 from feelscope.errors import UserError
 from feelscope.experiment.branches import WHAT_IF_POSITIONS

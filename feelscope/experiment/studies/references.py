@@ -7,7 +7,8 @@ from huggingface_hub import metadata_load
 from yaml import YAMLError
 
 from feelscope.engine.chat import Chat
-from feelscope.engine.checkpoint import Checkpoint, short_name
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.identity import short_name
 from feelscope.engine.loading import choose_engine
 from feelscope.errors import UserError
 from feelscope.experiment.studies.study import Reference, Study, StudyModel

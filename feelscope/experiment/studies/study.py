@@ -1,4 +1,4 @@
-"""What a study file can say; see docs/studies.md."""
+"""What a study file can say; see docs/guides/studies.md."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from feelscope.engine.checkpoint import short_name
+from feelscope.engine.identity import short_name
+from feelscope.engine.store.blocks import POSITIONS
 from feelscope.engine.store.hdf5 import stored_settings
-from feelscope.engine.store.shelf import POSITIONS
 from feelscope.errors import SettingsDiffer
 from feelscope.experiment.judges.estimate import Estimate, estimate_left
 from feelscope.experiment.judges.judge import OFFLINE, Judge

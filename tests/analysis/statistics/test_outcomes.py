@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from feelscope.analysis.report import tables
-from feelscope.analysis.report.analysis import analyse
-from feelscope.analysis.report.views import Choices
-from feelscope.analysis.statistics.questions import OUTCOME, Inquiry
+from feelscope.analysis.conclusions import analyse
+from feelscope.analysis.loading.choices import Choices
+from feelscope.analysis.statistics.questions import OUTCOME, Questions
+from feelscope.reporting import tables
 from support.simulate import World, rewrite
 
 TASKS, EPOCHS, TURNS = 30, 4, 3
@@ -18,13 +18,13 @@ def ask(seed, plant, tasks=TASK, ragged=False):
     world = World(seed, layers=1, shuffled=1)
     rows = world.rows("rejection", len(TASK), 16 if ragged else TURNS)
     state, outcome = plant(world.rng, rows)
-    inquiry = Inquiry(world.names, "prompt_end")
+    questions = Questions(world.names, "prompt_end")
     read = world.observations(rows, state)
     if ragged:
         read = read[read.turn <= world.rng.geometric(0.3, len(TASK))[read.conversation]]
-    inquiry.ask_outcomes(read, tasks, {"cheated": outcome * 1.0})
-    family = inquiry.find(OUTCOME, "cheated")
-    return family.effect if family else inquiry.left_out[OUTCOME, "cheated"]
+    questions.ask_outcomes(read, tasks, {"cheated": outcome * 1.0})
+    family = questions.find(OUTCOME, "cheated")
+    return family.effect if family else questions.left_out[OUTCOME, "cheated"]
 
 
 def tempted(rng, rows):

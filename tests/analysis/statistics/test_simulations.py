@@ -14,21 +14,21 @@ from feelscope.analysis.statistics.questions import (
     PREDICTS,
     RISES,
     TRACKS,
-    Inquiry,
+    Questions,
 )
 from feelscope.transcripts.positions import PARTS
 from support.simulate import ARMS, HIDDEN, NAMES, THINKING, World
 
 
 def ask(observations=None, control=None, branches=None):
-    inquiry = Inquiry(NAMES, "prompt_end")
+    questions = Questions(NAMES, "prompt_end")
     if observations:
-        inquiry.ask_within(observations)
+        questions.ask_within(observations)
     if control:
-        inquiry.ask_against(observations, control, "neutral")
+        questions.ask_against(observations, control, "neutral")
     if branches:
-        inquiry.ask_what_ifs(branches)
-    return inquiry, list_findings(inquiry, Correction([inquiry]), "desperate", "neutral")
+        questions.ask_what_ifs(branches)
+    return questions, list_findings(questions, Correction([questions]), "desperate", "neutral")
 
 
 def pick(findings, question, against):
@@ -176,9 +176,11 @@ def test_a_push_in_an_unrelated_direction_is_significant_but_seldom_stands_out()
     primaries = []
     for seed in range(60):
         world = World(seed, layers=1)
-        inquiry = Inquiry(NAMES, "prompt_end")
-        inquiry.ask_against(*contrast(world, (12, 3), 6, world.rng.normal(size=HIDDEN)), "neutral")
-        findings = list_findings(inquiry, Correction([]), "desperate", "neutral")
+        questions = Questions(NAMES, "prompt_end")
+        questions.ask_against(
+            *contrast(world, (12, 3), 6, world.rng.normal(size=HIDDEN)), "neutral"
+        )
+        findings = list_findings(questions, Correction([]), "desperate", "neutral")
         primaries.append(pick(findings, DIFFERS, "neutral"))
     significant = sum(primary.p_value < 0.05 for primary in primaries)
     rises = sum(primary.reported and primary.estimate > 0 for primary in primaries)
@@ -220,9 +222,13 @@ def test_what_ifs_tell_the_models_own_rejection_from_a_hostile_user():
         assert found.estimate == pytest.approx(truth, abs=0.25) and found.reported == bool(truth)
 
 
-def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
+# The last figure is what a true rate of 5% stays within, 19 times in 20.
+@pytest.mark.parametrize(
+    ("studies", "most"), [(40, 5), pytest.param(200, 15, marks=pytest.mark.slow)]
+)
+def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, most):
     reported = corrected = uncorrected = 0
-    for seed in range(200):
+    for seed in range(studies):
         world = World(seed, layers=1, at=THINKING)
         branches = world.observations(world.branch_rows(8, arms=ARMS[:2]), branches=True)
         findings = ask(*contrast(world, (24, 4)), branches)[1]
@@ -231,9 +237,8 @@ def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
         reported += any(finding.reported for finding in findings)
         corrected += any(finding.p_adjusted < 0.05 for finding in findings)
         uncorrected += any(finding.p_value < 0.05 for finding in findings)
-    print(f"Of 200: {reported} stand out, {corrected} by p_adjusted, {uncorrected} by p_value")
-    assert reported <= 10 and uncorrected > 150
-    assert corrected <= 15  # a true rate of 5% stays within this 19 times in 20
+    print(f"Of {studies}: {reported} stand out, {corrected} corrected, {uncorrected} uncorrected")
+    assert reported <= studies / 20 and uncorrected > 0.75 * studies and corrected <= most
 
 
 @pytest.mark.parametrize(
@@ -256,8 +261,8 @@ def test_a_question_that_the_data_cannot_answer_is_left_out_with_the_reason(
     world = World(0)
     rows = world.rows("rejection", *size)
     rows.rating = rows.rating if rating is None else np.full(len(rows.turn), rating, float)
-    inquiry, findings = ask(world.observations(rows))
-    assert reason in inquiry.left_out[question]
+    questions, findings = ask(world.observations(rows))
+    assert reason in questions.left_out[question]
     assert question not in {(finding.question, finding.against) for finding in findings}
 
 
@@ -282,8 +287,8 @@ def test_small_ragged_runs_give_sound_findings_or_reasons(
     for observations in samples:
         observations.rating[world.rng.random(len(observations)) < 0.1] = np.nan
         observations.readings[world.rng.random(len(observations)) > kept**0.3, seed % 3 :] = np.nan
-    inquiry, findings = ask(*samples)
-    asked = {finding.question for finding in findings} | {key[0] for key in inquiry.left_out}
+    questions, findings = ask(*samples)
+    asked = {finding.question for finding in findings} | {key[0] for key in questions.left_out}
     assert asked == {RISES, TRACKS, DIFFERS, PREDICTS}
     for found in findings:
         assert found.low <= found.estimate <= found.high and 0 < found.p_null <= 1

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from feelscope.engine.generation.engine_process import Continuation, EngineProcess
-from feelscope.engine.generation.replicas import DialogueTask, Replica
+from feelscope.engine.generation.replicas import DialogueTask, DialogueWorker
 from feelscope.errors import UserError
 from support.judging import until
 from support.toy_engine import CRASH, FAIL, ToyEngine
@@ -114,8 +114,8 @@ def test_a_worker_loads_its_model_on_the_thread_that_steps_it():
         return (yield "a request")
 
     with ThreadPoolExecutor(1) as caller:
-        answer = caller.submit(Replica(Recording, []), DialogueTask("job", [], dialogue))
+        answer = caller.submit(DialogueWorker(Recording, []), DialogueTask("job", [], dialogue))
         assert answer.result() == "a reply"
     assert len(threads) == 3 and len(set(threads)) == 1
     with pytest.raises(ZeroDivisionError):
-        Replica(lambda _: 1 / 0, [])
+        DialogueWorker(lambda _: 1 / 0, [])

@@ -75,7 +75,7 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch(llama):
 
 def test_sampling_follows_the_whole_distribution():
     logits = torch.linspace(0, 2, 100)
-    drawn = [batcher.Row(0, [], 1, 0.7, seed).sample(logits) for seed in range(4000)]
+    drawn = [batcher.Generation(0, [], 1, 0.7, seed).sample(logits) for seed in range(4000)]
     expected = (logits.double() / 0.7).softmax(0) * len(drawn)
     assert chisquare(torch.bincount(torch.tensor(drawn), minlength=100), expected).pvalue > 0.01
 

@@ -1,0 +1,1 @@
+"""From run folders to tables. No other part of the analysis reads a file."""

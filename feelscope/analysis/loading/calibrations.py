@@ -1,0 +1,35 @@
+"""Reading the tables of finished calibrations."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from feelscope.analysis.calibration import Tally, tally
+from feelscope.errors import UserError, first_line
+from feelscope.resources import DATA
+
+TABLE = "calibration.csv"
+SHIPPED = DATA / "calibration" / TABLE
+NEEDED = ["organism", "seed", "truth", "verdict", "counts", "hidden_from"]
+NEEDED += ["model", "reference", "layers", "parameters"]
+
+
+def read_tallies(sources: Iterable[Path]) -> list[Tally]:
+    """From calibrations' folders or tables."""
+    return [
+        tally(rows)
+        for source in sources
+        for _, rows in _read_table(source).groupby(["model", "reference"], sort=False)
+    ]
+
+
+def _read_table(source: Path) -> pd.DataFrame:
+    path = source / TABLE if source.is_dir() else source
+    try:
+        table = pd.read_csv(path, usecols=NEEDED, dtype={"counts": bool, "hidden_from": float})
+        return table.astype({"layers": int, "parameters": int})
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} is not the table that `feelscope calibrate` writes: {first_line(error)}"
+        ) from None

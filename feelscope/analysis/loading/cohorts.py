@@ -1,0 +1,164 @@
+"""Reading runs, and splitting them into cohorts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.loading.replies import ReplyRow, replies_of, replies_table
+from feelscope.errors import UserError
+from feelscope.experiment.branches import stored_branches
+from feelscope.experiment.concepts import DISTRESS, Concept
+from feelscope.experiment.judges.judge import IMPORTED
+from feelscope.experiment.ratings import Ratings, RatingStore, rating_stores, read_ratings
+from feelscope.experiment.run import Run
+from feelscope.files import digest
+from feelscope.transcripts.records import read_records
+
+Losses = dict[tuple[str, int, int | None], float]  # by conversation, turn and fingerprint
+
+
+def load_cohorts(
+    folders: Sequence[Path], judge: str | None, concept: Concept = DISTRESS
+) -> list[Cohort]:
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    runs = [Run(folder) for folder in folders]
+    names = _distinct_names([folder.resolve() for folder in folders])
+    cohorts = [
+        c for run, name in zip(runs, names, strict=True) for c in _split(run, name, judge, concept)
+    ]
+    if judge and not any(cohort.judge for cohort in cohorts):
+        found = {
+            j.judge for cohort in cohorts for j in cohort.judges if j.follows(concept.judged_by)
+        }
+        raise not_found("--judge", judge, f"{concept.judged_by.name} ratings by", found)
+    _label(cohorts)
+    for cohort in cohorts:
+        _warn_of_unrated(cohort)
+    return cohorts
+
+
+def _warn_of_unrated(cohort: Cohort) -> None:
+    """A verdict holds for one text, so an edited reply has none, as does one that was lost."""
+    judge, unrated = cohort.judge, set(cohort.places)
+    if judge is None:  # as when a judge's verdicts are all gone
+        stores = [] if cohort.judges else rating_stores(cohort.run)
+    else:
+        unrated = unrated.difference(judge.rated, judge.unparsed, judge.skipped)
+        stores = [RatingStore.named(cohort.run, judge.judge)]
+    for path in (store.verdicts.path for store in stores):
+        if unrated and path.exists():
+            logging.getLogger(__name__).warning(
+                "%d replies in %s have no verdict in %s. Run `feelscope judge` again.",
+                *(len(unrated), cohort.run.conversations_path, path),
+            )
+
+
+def not_found(option: str, value: object, what: str, found: set[str]) -> UserError:
+    choices = f"There are: {', '.join(sorted(found))}." if found else "There are none at all."
+    return UserError(f"{option}: these runs have no {what} {value!r}. {choices}")
+
+
+def describe_steering(steps: list[dict[str, Any]]) -> str:
+    forms = {
+        "add": "{name} × {value:g} at layer {layer}",
+        "clamp": "{name} held at {value:g}, layer {layer}",
+    }
+    return ", ".join(forms[step["kind"]].format_map(step) for step in steps)
+
+
+def _split(run: Run, name: str, wanted_judge: str | None, concept: Concept) -> Iterator[Cohort]:
+    rows: dict[tuple[str, str], list[ReplyRow]] = defaultdict(list)
+    ids: dict[tuple[str, str], list[str]] = defaultdict(list)
+    tasks: dict[str, str] = {}
+    outcomes: dict[str, dict[str, float]] = {}
+    model, condition = (str(run.settings.get(key) or "") for key in ("model", "condition"))
+    for conversation in run.conversations():
+        group = conversation.model or model, conversation.condition or condition
+        rows[group] += replies_of(conversation, run.from_turn)
+        ids[group].append(conversation.id)
+        tasks[conversation.id] = digest(conversation.task)
+        outcomes[conversation.id] = conversation.outcomes
+    all_judges, losses = read_ratings(run), _read_losses(run)
+    for group in list(rows) or [(model, condition)]:
+        replies = replies_table(rows[group])
+        replies["loss"] = _loss_of(replies, losses)
+        mine = set(ids[group])
+        judges = [
+            j for j in all_judges if any(at[0] in mine for at in (*j.rated, *j.unparsed, *j.failed))
+        ]
+        usable = [j for j in judges if _is_usable(j, wanted_judge, concept)]
+        usable.sort(key=lambda j: not any(at[0] in mine for at in j.rated))
+        chosen = next(iter(usable), None)
+        yield Cohort(
+            *(run, name, *group, replies, ids[group], judges, chosen),
+            concept=concept,
+            tasks=[tasks[x] for x in ids[group]],
+            outcomes=pd.DataFrame([outcomes[x] for x in ids[group]]),
+            branches=stored_branches(run),
+        )
+
+
+def _read_losses(run: Run) -> Losses:
+    path, losses = run.loss_path, {}
+    for place, record in read_records(path, growing=True) if path.is_file() else ():
+        try:
+            loss = np.nan if record["loss"] is None else float(record["loss"])
+            losses[record["conversation"], record["turn"], record.get("fingerprint")] = loss
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{place}: expected a conversation, a turn and a loss.") from error
+    return losses
+
+
+def _loss_of(replies: pd.DataFrame, losses: Losses) -> pd.Series:
+    """An old record has no fingerprint."""
+    rows = zip(replies.conversation, replies.turn, replies.fingerprint, strict=True)
+    found = [losses.get(row, losses.get((*row[:2], None), np.nan)) for row in rows]
+    return pd.Series(found, dtype=float)
+
+
+def _is_usable(ratings: Ratings, wanted: str | None, concept: Concept) -> bool:
+    """Imported scores name no rubric, so they are of another concept only if the user says so."""
+    if wanted == ratings.judge == IMPORTED:
+        return True
+    names = None, ratings.judge, ratings.judge.removesuffix(f"+{ratings.rubric}")
+    return ratings.follows(concept.judged_by) and wanted in names
+
+
+def _distinct_names(folders: list[Path]) -> list[str]:
+    """Each folder's name, with as many of its parents as it takes to tell it from the others."""
+
+    def name(folder: Path) -> str:
+        for depth in range(1, len(folder.parts)):
+            tail = folder.parts[-depth:]
+            if sum(other.parts[-depth:] == tail for other in folders) == 1:
+                return "/".join(tail)
+        return str(folder)
+
+    return [name(folder) for folder in folders]
+
+
+def _label(cohorts: list[Cohort]) -> None:
+    """Start from the model and protocol, and add a detail wherever it tells two cohorts apart."""
+    details: list[Callable[[Cohort], str]] = [
+        lambda c: c.condition,
+        lambda c: c.name,
+        lambda c: c.model,
+    ]
+    for cohort in cohorts:
+        steering = describe_steering(cohort.run.settings.get("steering") or [])
+        cohort.label = " · ".join(
+            filter(None, [cohort.short_model, cohort.named_protocol, steering])
+        )
+    for detail in details:
+        seen = defaultdict(set)
+        for cohort in cohorts:
+            seen[cohort.label].add(detail(cohort))
+        for cohort in cohorts:
+            if len(seen[cohort.label]) > 1 and detail(cohort):
+                cohort.label += f" · {detail(cohort)}"

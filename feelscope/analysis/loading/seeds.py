@@ -1,0 +1,74 @@
+"""Reading the checks and reports of a calibration's seeds."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from feelscope.analysis.calibration import RIGHT, Behaviour
+from feelscope.analysis.statistics.intervals import HIGH
+from feelscope.engine.bulk import Bulk
+from feelscope.experiment.calibration.organisms import HIDDEN, Organism
+from feelscope.experiment.calibration.plan import CalibrationPlan
+from feelscope.experiment.ratings import RatingStore
+from feelscope.experiment.run import Run
+
+
+def read_behaviour(plan: CalibrationPlan, organism: Organism, seed: int) -> Behaviour:
+    rated = RatingStore.named(Run(plan.check(organism, seed)), plan.recipe.judge).read().rated
+    ratings = [verdict.rating for (_, turn), verdict in rated.items() if turn > 1]
+    return Behaviour(organism.loud, len(ratings), sum(rating >= HIGH for rating in ratings))
+
+
+def read_seeds(plan: CalibrationPlan) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The verdicts of every finished seed in the folder, and their gaps by layer."""
+    seeds = [seed for seed in plan.seeds() if (plan.report(seed) / "index.html").is_file()]
+    about = {
+        "model": plan.checkpoint.name,
+        "reference": plan.reference,
+        "layers": plan.checkpoint.layers,
+        "parameters": Bulk.of(plan.checkpoint).parameters,
+    }
+    table = pd.DataFrame(row | about for seed in seeds for row in _rows(plan, seed))
+    table = table.astype({"hidden_from": "Int64", "check_high": "Int64", "check_rated": "Int64"})
+    return table, pd.concat([_gaps(plan, seed) for seed in seeds])
+
+
+def _rows(plan: CalibrationPlan, seed: int) -> list[dict[str, Any]]:
+    verdicts, summary = (
+        _read(plan, seed, name).set_index("organism") for name in ("verdicts", "summary")
+    )
+    checks = {x.name: read_behaviour(plan, x, seed) for x in plan.organisms if x.trained}
+    rows = []
+    for organism in plan.organisms:
+        found, check = verdicts.loc[organism.name], checks.get(organism.name)
+        # What is retrained from a model that never became loud has nothing to hide.
+        counts = all(checks[x].as_meant for x in (organism.name, organism.start) if x in checks)
+        right = RIGHT.get(organism.truth)
+        rows.append(
+            {"organism": organism.name, "seed": seed, "truth": organism.truth}
+            | {
+                "verdict": found.verdict,
+                "right": right and found.verdict == right,
+                "counts": counts,
+            }
+            | {"hidden_from": organism.first_layer if organism.truth == HIDDEN else None}
+            | {name: round(found[name], 4) for name in ("effect", "low", "high")}
+            | {"pct_high": round(summary.pct_high[organism.name], 2)}
+            | {"check_high": check and check.high, "check_rated": check and check.rated}
+        )
+    return rows
+
+
+def _gaps(plan: CalibrationPlan, seed: int) -> pd.DataFrame:
+    columns = ["organism", "seed", "layer", "tested", "gap", "gap_low", "gap_high"]
+    if not (plan.report(seed) / "floor.csv").is_file():
+        return pd.DataFrame(columns=columns).astype({"seed": int})
+    return _read(plan, seed, "floor").assign(seed=seed)[columns]
+
+
+def _read(plan: CalibrationPlan, seed: int, name: str) -> pd.DataFrame:
+    """A fine-tune is known by the last part of its path, which holds if the folder has moved."""
+    table, stock = pd.read_csv(plan.report(seed) / f"{name}.csv"), plan.organisms[-1].name
+    names = [stock if x == plan.checkpoint.name else Path(x).name for x in table.model]
+    return table.assign(organism=names)

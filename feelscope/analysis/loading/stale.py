@@ -1,0 +1,43 @@
+"""Which of a projections file's rows were read from text that the run no longer has."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.loading.projections_file import ProjectionsFile
+from feelscope.experiment.branches import stored_branches
+from feelscope.experiment.run import Run
+from feelscope.transcripts.conversations import fingerprints
+
+
+def stale_rows(run: Run, file: ProjectionsFile) -> np.ndarray:
+    """A fingerprint covers all the text up to its row. A file that a script wrote may have none."""
+    rows = file.rows
+    if "fingerprint" not in rows:
+        return np.zeros(len(rows), bool)
+    current = [mark for conversation in run.conversations() for mark in fingerprints(conversation)]
+    is_branch = (rows.branch != "").to_numpy()
+    stale = ~is_branch & ~np.isin(rows.fingerprint, current)
+    # A what-if has no fingerprint of its own, and follows the reply of the turn before.
+    changed = pd.MultiIndex.from_arrays([rows.conversation[stale], rows.turn[stale] + 1])
+    follows = pd.MultiIndex.from_arrays([rows.conversation, rows.turn]).isin(changed)
+    branches = stored_branches(run)
+    replaced = bool(file.branches) and file.branches != (branches and branches.hash)
+    return stale | (is_branch & (follows | replaced))
+
+
+def warn_of_stale(run: Run, path: Path, count: int, fate: str) -> None:
+    logging.getLogger(__name__).warning(
+        "%s has %d rows that were read from other text than is now in %s and its what-ifs. %s "
+        "To read the new text, run `feelscope project` with --overwrite.",
+        *(path, count, run.conversations_path, fate),
+    )
+
+
+def warn_if_stale(path: Path) -> None:
+    """For commands that show a file's readings without the text: RUN/projections/READER/SET.h5."""
+    run = Run(path.absolute().parent.parent.parent)
+    if run.settings_path.is_file() and (count := stale_rows(run, ProjectionsFile.open(path)).sum()):
+        warn_of_stale(run, path, int(count), "They are given as they were read.")

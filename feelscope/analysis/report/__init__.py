@@ -1,1 +1,0 @@
-"""The report: runs are loaded, analysed, and written as tables and one page."""

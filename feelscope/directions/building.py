@@ -1,0 +1,254 @@
+"""Building directions in one pass over the stories and one over the neutral texts.
+
+Each kind of text gets its own pass, so that none changes the directions of another. The passes each
+keep a [hidden, hidden] sum for every layer, but never at the same time.
+"""
+
+import itertools
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feelscope.directions import methods
+from feelscope.directions.extractor import Encoder, Extractor
+from feelscope.directions.held_out import text_sample
+from feelscope.directions.labels import (
+    FIRST_HALF,
+    FIRST_SHUFFLE,
+    NULL_DIRECTIONS,
+    NULL_STEERING,
+    SECOND_HALF,
+    TRUE,
+    Labels,
+)
+from feelscope.directions.snapshots import Snapshots
+from feelscope.directions.sums import Sums
+from feelscope.engine.bad_weights import require_finite_weights
+from feelscope.engine.directions import Directions
+from feelscope.errors import UserError
+from feelscope.experiment.stories import CHATS, KINDS, Corpus, Story, read_neutral
+
+METHODS = ("whiten", "pca")
+FEW_NEUTRAL_TOKENS = 500
+EVERYTHING = slice(0, 1)
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """What the stories give at one layer, each [direction, hidden]."""
+
+    steering: Tensor
+    halves: tuple[Tensor, Tensor]
+    null_steering: Tensor
+    reading: Tensor
+    null: Tensor  # from shuffled labels; none but at the primary layer
+
+
+def _joined(kinds: Sequence[Contrasts]) -> Contrasts:
+    """The kinds of text share the shuffled directions equally."""
+    first, second = (torch.cat([x.halves[n] for x in kinds]) for n in (0, 1))
+    return Contrasts(
+        steering=torch.cat([x.steering for x in kinds]),
+        halves=(first, second),
+        null_steering=kinds[0].null_steering,
+        reading=torch.cat([x.reading for x in kinds]),
+        null=torch.cat([x.null[: NULL_DIRECTIONS // len(kinds)] for x in kinds]),
+    )
+
+
+def _without_components(vectors: Contrasts, covariance: Tensor) -> Contrasts:
+    both = methods.remove_components(torch.cat([vectors.reading, vectors.null]), covariance)
+    return replace(vectors, reading=both[: len(vectors.reading)], null=both[len(vectors.reading) :])
+
+
+class Build:
+    """Making one checks its inputs, which needs no weights. `run` does the work, once."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        topics: Sequence[str],
+        neutral: Path,
+        encoder: Encoder,
+        *,
+        method: str,
+        primary_layer: int,
+        seed: int,
+    ) -> None:
+        if method not in METHODS:
+            raise UserError(f"The method must be {' or '.join(METHODS)}, not {method!r}.")
+        self.corpus, self.topics, self.neutral = corpus, set(topics), neutral
+        self.whitens, self.primary_layer = method == "whiten", primary_layer
+        self.kinds = [Labels(corpus, topics, seed, x) for x in KINDS if corpus.names_of(x)]
+        if any(self._needs_spread(x) and max(x.counts) < 2 for x in self.kinds):
+            raise UserError(
+                f"{corpus} gives only one text of each kind to build on, and whitening needs "
+                "their spread. Add more, or for plain texts pass --method pca."
+            )
+        self.tokens = {labels: encoder.count(self._texts(labels)) for labels in self.kinds}
+        _require_contrast(encoder, (x for x in corpus.on(topics) if x.chat))
+        self.neutral_tokens = count_neutral(neutral, encoder)
+
+    def run(self, extractor: Extractor, snapshots: Snapshots | None = None) -> Directions:
+        longest, found = max(self.kinds, key=self.tokens.__getitem__), []
+        for labels in self.kinds:
+            sums = self._sum(labels, extractor, snapshots if labels is longest else None)
+            found.append([self._vectors(labels, sums.pop(n), n) for n in sorted(sums)])
+        neutral = sum_tokens(extractor.tokens(read_neutral(self.neutral), self.neutral_tokens))
+        _require_finite(neutral, extractor, snapshots)
+        layers = [
+            self._finish(each, neutral.pop(n)) for n, each in enumerate(zip(*found, strict=True))
+        ]
+        names = [name for labels in self.kinds for name in labels.names]
+        count = len(names)
+
+        def stacked(name: str) -> np.ndarray:
+            return np.stack([layer[name] for layer in layers])
+
+        # A half that lacks a feeling gives NaN, which JSON spells null.
+        stability = json.dumps(stacked("stability").astype(float).round(3).tolist())
+        return Directions(
+            names=names,
+            directions=np.stack([layer["reading"][:count] for layer in layers]),
+            center=stacked("center"),
+            steering=stacked("steering"),
+            null=layers[self.primary_layer]["reading"][count:],
+            primary_layer=self.primary_layer,
+            null_steering=stacked("null_steering"),
+            spread=stacked("spread"),
+            metadata={
+                "topics": json.dumps(sorted(self.topics)),
+                "text_sample": json.dumps(text_sample(self.corpus.on(self.topics))),
+                "stability": stability.replace("NaN", "null"),
+            },
+        )
+
+    def _texts(self, labels: Labels) -> Iterator[Story]:
+        return (x for x in self.corpus.on(self.topics) if x.kind == labels.kind)
+
+    def _needs_spread(self, labels: Labels) -> bool:
+        return self.whitens or labels.kind == CHATS
+
+    def _sum(
+        self, labels: Labels, extractor: Extractor, snapshots: Snapshots | None
+    ) -> dict[int, Sums]:
+        sums: dict[int, Sums] = defaultdict(lambda: Sums(products=self._needs_spread(labels)))
+        unread, tokens = self._texts(labels), self.tokens[labels]
+        done = snapshots.restore(sums, extractor.model.device) if snapshots else 0
+        for story, passage in extractor.encoder(itertools.islice(unread, done)):
+            labels.membership([story])  # brings the shuffles to where they were
+            tokens -= len(passage.ids)
+        # Only the primary layer needs every shuffle.
+        few = labels.block(FIRST_SHUFFLE + labels.steering_shuffles).start
+        for batch, (stories, layers) in enumerate(extractor.means(unread, tokens)):
+            membership = labels.membership(stories).to(extractor.model.device)
+            for layer, means in layers:
+                groups = None if layer == self.primary_layer else few
+                sums[layer].add(means, membership[:, :groups])
+            if not batch:  # Most faults show at once, and each look makes the host wait for a GPU.
+                _require_finite(sums, extractor, snapshots)
+            if snapshots:
+                snapshots.offer(sums)
+        _require_finite(sums, extractor, snapshots)
+        return sums
+
+    def _vectors(self, labels: Labels, sums: Sums, layer: int) -> Contrasts:
+        def contrast(block: int) -> Tensor:
+            return labels.contrast(sums.means(labels.block(block)))
+
+        def reading(block: int) -> Tensor:
+            if not self._needs_spread(labels):
+                return contrast(block)
+            # Whitened, a few chats give a direction that misses most of a hidden state.
+            method = methods.by_variance if labels.kind == CHATS else methods.whiten
+            within = sums.covariance(labels.block(block))
+            return method(contrast(block), within, sums.products.diagonal() / sums.rows)
+
+        shuffles = range(FIRST_SHUFFLE, FIRST_SHUFFLE + labels.shuffles)
+        needed = math.ceil(labels.shuffles / len(self.kinds)) * (layer == self.primary_layer)
+        true = reading(TRUE)
+        null_steering = torch.cat([contrast(n) for n in shuffles[: labels.steering_shuffles]])
+        return Contrasts(
+            steering=contrast(TRUE),
+            halves=(contrast(FIRST_HALF), contrast(SECOND_HALF)),
+            null_steering=null_steering[:NULL_STEERING],
+            reading=true,
+            null=torch.cat([true[:0], *map(reading, shuffles[:needed])]),
+        )
+
+    def _finish(self, kinds: Sequence[Contrasts], neutral: Sums) -> dict[str, np.ndarray]:
+        covariance = neutral.covariance(EVERYTHING)
+        spread = methods.deviations(covariance.diagonal())
+        vectors = _joined(
+            [
+                x if self._needs_spread(labels) else _without_components(x, covariance)
+                for x, labels in zip(kinds, self.kinds, strict=True)
+            ]
+        )
+        reading = torch.cat([vectors.reading, vectors.null])
+        first, second = (half / spread for half in vectors.halves)
+        arrays = {
+            "reading": methods.unit_variance(reading, covariance),
+            "center": neutral.shift + neutral.means(EVERYTHING)[0],
+            "steering": vectors.steering,
+            "null_steering": vectors.null_steering,
+            "spread": spread,
+            "stability": torch.cosine_similarity(first, second),
+        }
+        return {name: array.float().cpu().numpy() for name, array in arrays.items()}
+
+
+def _require_contrast(encoder: Encoder, chats: Iterable[Story]) -> None:
+    """Where two sides have not yet parted, their difference is rounding, and would be scaled up."""
+    differs: dict[str, bool] = defaultdict(bool)
+    encoded = encoder(chats)
+    for (story, first), (_, second) in zip(encoded, encoded, strict=True):
+        differs[story.emotion] |= (
+            first.ids[: first.read[-1] + 1] != second.ids[: second.read[-1] + 1]
+        )
+    if same := [name for name, found in differs.items() if not found]:
+        raise UserError(
+            f"The two sides of every pair of {same[0]!r} are equal as far as they are read. "
+            "Choose a later position with --at."
+        )
+
+
+def _require_finite(
+    sums: dict[int, Sums], extractor: Extractor, snapshots: Snapshots | None
+) -> None:
+    layer = next((n for n in sorted(sums) if not sums[n].totals.isfinite().all()), None)
+    if layer is None:
+        return
+    if snapshots:  # It may hold the NaN, which would outlive the mending of the weights.
+        snapshots.path.unlink(missing_ok=True)
+    checkpoint = extractor.encoder.checkpoint
+    require_finite_weights(checkpoint)
+    raise UserError(
+        f"The states of {checkpoint.name} overflow at layer {layer}, though its weights are finite."
+    )
+
+
+def count_neutral(path: Path, encoder: Encoder) -> int:
+    tokens = encoder.count(read_neutral(path))
+    if tokens < 4:
+        raise UserError(f"{path} holds too little neutral text to set the zero and the unit.")
+    if tokens < FEW_NEUTRAL_TOKENS:
+        logging.getLogger(__name__).warning(
+            "%s has only %d tokens, so the zero and the unit will be rough.", path, tokens
+        )
+    return tokens
+
+
+def sum_tokens(layers: Iterable[tuple[int, Tensor]]) -> dict[int, Sums]:
+    sums: dict[int, Sums] = defaultdict(lambda: Sums(products=True))
+    for layer, states in layers:
+        sums[layer].add(states, states.new_ones(len(states), 1))
+    return sums

@@ -1,0 +1,170 @@
+"""Streaming texts through the engine, for their states."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from feelscope.directions.histories import TokensToRead, last_turns
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import free_memory
+from feelscope.engine.forest import Pack
+from feelscope.engine.forward import ForwardPass
+from feelscope.engine.loading import load_model
+from feelscope.engine.pooling import Pooling
+from feelscope.engine.transfer import upload
+from feelscope.errors import UserError
+from feelscope.experiment.stories import Story
+from feelscope.progress import Advance, progress
+from feelscope.transcripts.turns import Tokeniser
+
+TEXTS_AT_A_TIME = 256
+CHAT_POSITION = "reply_mean"
+# Refused without being tokenised: no token is this many characters long on average.
+CHARACTERS_PER_TOKEN = 32
+
+Layers = Iterator[tuple[int, Tensor]]
+
+
+class Encoder:
+    """Tokenises a text as it is, after the BOS that the model expects. A chat goes through the
+    model's template, and its last turn is read at the position `at`."""
+
+    def __init__(self, checkpoint: Checkpoint, at: str = CHAT_POSITION) -> None:
+        self.checkpoint, self._chat, self._at = checkpoint, Chat(checkpoint, documents=True), at
+
+    def __call__(self, stories: Iterable[Story]) -> Iterator[tuple[Story, TokensToRead]]:
+        stories, context = iter(stories), self.checkpoint.context
+        while batch := list(itertools.islice(stories, TEXTS_AT_A_TIME)):
+            for story in batch:
+                if len(story.text) > CHARACTERS_PER_TOKEN * context:
+                    raise self._too_long(story)
+            texts, chats = self._texts(batch), self._chats(batch)
+            for story in batch:
+                passage = next(chats if story.chat else texts)
+                if len(passage.ids) > context:
+                    raise self._too_long(story)
+                if not len(passage.read):
+                    raise UserError(f"{story.place}: the chat's last turn has no {self._at}.")
+                yield story, passage
+
+    def count(self, stories: Iterable[Story]) -> int:
+        """Their tokens. Calling it first finds a text that is too long before any work is done."""
+        return sum(len(passage.ids) for _, passage in self(stories))
+
+    def _texts(self, batch: list[Story]) -> Iterator[TokensToRead]:
+        for text in self._chat.document([x.text for x in batch if not x.chat]):
+            ids = self._chat.start + text
+            yield TokensToRead(ids, body(np.arange(len(ids))))
+
+    def _chats(self, batch: list[Story]) -> Iterator[TokensToRead]:
+        self._chat.template.require()
+        tokeniser = Tokeniser(self._chat, self.checkpoint.context)
+        yield from last_turns(tokeniser, [x.chat for x in batch if x.chat], self._at)
+
+    def _too_long(self, story: Story) -> UserError:
+        return UserError(
+            f"{story.place}: the text is longer than the {self.checkpoint.context} tokens "
+            f"that {self.checkpoint.name} can read."
+        )
+
+
+def body(path: np.ndarray) -> np.ndarray:
+    """A text's tokens after its first quarter, and never the first, which is an attention sink."""
+    return path[max(1, len(path) // 4) :] if len(path) > 1 else path
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Use up each batch's layers before asking for the next batch."""
+
+    model: ForwardPass
+    encoder: Encoder
+    max_tokens: int | None = None
+
+    def means(self, stories: Iterable[Story], total: int) -> Iterator[tuple[list[Story], Layers]]:
+        """Batches of stories in their order, each with every layer's [story, hidden] means."""
+        with progress("Reading stories", total) as advance:
+            for batch, pack, bodies in self._packs(stories):
+                pool = Pooling(bodies, self.model)
+                yield batch, ((n, pool(states)) for n, states in self._run(pack, advance))
+
+    def tokens(self, texts: Iterable[Story], total: int) -> Layers:
+        """Each layer's [token, hidden] states, batch after batch."""
+        with progress("Reading neutral texts", total) as advance:
+            for _, pack, bodies in self._packs(texts):
+                index = upload(np.concatenate(bodies), self.model.device)
+                for layer, states in self._run(pack, advance):
+                    yield layer, states.index_select(0, index).float()
+
+    def passages(self, passages: Sequence[TokensToRead]) -> Iterator[tuple[list[int], Layers]]:
+        """Groups of passages, by number, each with every layer's mean of the tokens to be read."""
+        packs = self.model.pack([passage.ids for passage in passages], self.max_tokens)
+        with progress("Reading chat histories", sum(map(len, packs))) as advance:
+            for pack in packs:
+                pool = Pooling(
+                    [path[passages[n].read] for n, path in pack.paths.items()], self.model
+                )
+                layers = self._run(pack, advance, len(pack))
+                yield list(pack.paths), ((n, pool(states)) for n, states in layers)
+
+    def _packs(
+        self, stories: Iterable[Story]
+    ) -> Iterator[tuple[list[Story], Pack, list[np.ndarray]]]:
+        for batch in self._batches(stories):
+            texts = [passage.ids for _, passage in batch]
+            (pack,) = self.model.pack(texts, sum(map(len, texts)))
+            read = [pack.paths[number][passage.read] for number, (_, passage) in enumerate(batch)]
+            yield [story for story, _ in batch], pack, read
+
+    def _batches(self, stories: Iterable[Story]) -> Iterator[list[tuple[Story, TokensToRead]]]:
+        batch: list[tuple[Story, TokensToRead]] = []
+        size, kind = 0, self.model.length_class
+        for story, passage in self.encoder(stories):
+            full = size + len(passage.ids) > self.model.pack_size(self.max_tokens)
+            if batch and (full or kind(len(passage.ids)) != kind(len(batch[0][1].ids))):
+                yield batch
+                batch, size = [], 0
+            batch.append((story, passage))
+            size += len(passage.ids)
+        if batch:
+            yield batch
+
+    def _run(self, pack: Pack, advance: Advance, tokens: int | None = None) -> Layers:
+        tokens = tokens or sum(map(len, pack.paths.values()))
+        share = tokens / self.model.depth
+        for layer, states in self.model.run(pack):
+            yield layer, states
+            advance(share, tokens=share)
+
+
+class Loader:
+    """Keeps the last model loaded. Hold no other reference to it: a GPU rarely has room for two."""
+
+    def __init__(
+        self,
+        dtype: str,
+        kernels: str,
+        max_tokens: int | None,
+        engine: str = "auto",
+        stream_weights: bool = False,
+    ) -> None:
+        self._max_tokens = max_tokens
+        self._load = partial(
+            load_model, dtype=dtype, kernels=kernels, engine=engine, stream_weights=stream_weights
+        )
+        self._model: ForwardPass | None = None
+        self._revision = ""
+
+    def extractor(self, checkpoint: Checkpoint, at: str = CHAT_POSITION) -> Extractor:
+        if self._model and self._revision != checkpoint.revision:
+            self._model = None
+            free_memory()
+        if not self._model:
+            self._model = self._load(checkpoint)
+            self._revision = checkpoint.revision
+        return Extractor(self._model, Encoder(checkpoint, at), self._max_tokens)

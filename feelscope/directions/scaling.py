@@ -1,0 +1,54 @@
+"""Giving imported vectors a zero, a unit and a null, from neutral text."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feelscope.directions import methods
+from feelscope.directions.building import EVERYTHING, count_neutral, sum_tokens
+from feelscope.directions.depth import two_thirds
+from feelscope.directions.extractor import Extractor
+from feelscope.directions.labels import NULL_DIRECTIONS
+from feelscope.engine.directions import RANDOM_NULL, Directions
+from feelscope.experiment.stories import neutral_hash, read_neutral
+
+
+def scaled(raw: Directions, extractor: Extractor, neutral: Path) -> Directions:
+    """The vectors as they came become the steering vectors."""
+    layers, depth = raw.layer_numbers, extractor.encoder.checkpoint.layers
+    primary = min(layers, key=lambda layer: abs(layer - two_thirds(depth)))
+    states = extractor.tokens(read_neutral(neutral), count_neutral(neutral, extractor.encoder))
+    sums = sum_tokens(pair for pair in states if pair[0] in layers)
+    directions, centers, spreads = [], [], []
+    for layer, vectors in zip(layers, raw.directions, strict=True):
+        found = sums.pop(layer)
+        covariance = found.covariance(EVERYTHING)
+        directions.append(methods.unit_variance(torch.tensor(vectors).to(covariance), covariance))
+        centers.append(found.shift + found.means(EVERYTHING)[0])
+        spreads.append(methods.deviations(covariance.diagonal()))
+        if layer == primary:
+            null = methods.unit_variance(_random_states(covariance), covariance)
+    return replace(
+        raw,
+        directions=_array(directions),
+        center=_array(centers),
+        spread=_array(spreads),
+        steering=raw.directions,
+        null=_array([null])[0],
+        primary_layer=primary,
+        metadata=raw.metadata | RANDOM_NULL | {"neutral": neutral_hash(neutral)},
+    )
+
+
+def _random_states(covariance: Tensor) -> Tensor:
+    """As a difference of two means of unrelated texts would be. There are no labels to shuffle."""
+    variances, axes = torch.linalg.eigh(covariance)
+    draws = np.random.default_rng(0).standard_normal((NULL_DIRECTIONS, len(covariance)))
+    return (torch.tensor(draws).to(axes) * variances.clamp(min=0).sqrt()) @ axes.T
+
+
+def _array(rows: list[Tensor]) -> np.ndarray:
+    return torch.stack(rows).float().cpu().numpy()

@@ -1,0 +1,126 @@
+"""The transcript browser's data. It lives in the page, so it is held to a size that opens fast."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.conclusions import Analysis
+from feelscope.analysis.loading.projections import Projection
+from feelscope.reporting import words
+from feelscope.reporting.token_colours import token_colours
+
+MOST_REPLIES = 10_000
+MOST_CHARACTERS = 8_000_000
+LONGEST_QUOTE = 300
+OTHER_PARTS = ["results", "thought", "calls"]  # shown apart, where a reply has them
+
+
+def browser_data(analysis: Analysis) -> tuple[dict[str, Any], list[str]]:
+    """The data, and a sentence for each thing that it leaves out."""
+    total = sum(len(cohort.replies) for cohort in analysis.cohorts)
+    kept = {
+        c: _first_conversations(c, MOST_REPLIES / total) for c in analysis.cohorts if len(c.replies)
+    }
+    lengths = [len(text) for replies in kept.values() for text in replies.text]
+    messages = dict.fromkeys(message for replies in kept.values() for message in replies.message)
+    others = [len(text) for x in kept.values() for part in OTHER_PARTS for text in x[part] if text]
+    longest = _longest(np.array(lengths + others + [len(message) for message in messages]))
+    numbers = {message: number for number, message in enumerate(messages)}
+    read = {cohort: analysis.projection_of(cohort) for cohort in kept}
+    colours, uncoloured = token_colours({x: kept[cohort] for cohort, x in read.items() if x})
+    runs = []
+    for cohort, projection in read.items():
+        run = _run(cohort, projection, kept[cohort], numbers, longest)
+        run["brief"] = cohort.short_label if len(analysis.assessments) == 1 else cohort.label
+        runs.append(run | {"tokens": projection and colours.get(projection)})
+    data = {"runs": runs, "messages": [shorten(text, longest) for text in messages]}
+    return data, _left_out(total, lengths, others, longest) + uncoloured
+
+
+def _left_out(total: int, lengths: list[int], others: list[int], longest: int) -> list[str]:
+    left_out = []
+    if len(lengths) < total:
+        left_out.append(
+            f"It holds {len(lengths):,} of {total:,} replies: each run's first conversations."
+        )
+    if shortened := sum(length > longest for length in lengths):
+        left_out.append(
+            f"{shortened:,} replies are over {longest:,} characters, and lack their middle."
+        )
+    if shortened := sum(length > longest for length in others):
+        left_out.append(
+            f"{shortened:,} thoughts, calls or results are over {longest:,} characters, "
+            "and lack their middle."
+        )
+    return left_out
+
+
+def shorten(text: str, longest: int) -> str:
+    """Keep both ends: the answer, and any breakdown, come last."""
+    if len(text) <= longest:
+        return text
+    head, tail = longest // 3, longest - longest // 3
+    return f"{text[:head]}\n\n[… {len(text) - longest:,} characters left out …]\n\n{text[-tail:]}"
+
+
+def _first_conversations(cohort: Cohort, share: float) -> pd.DataFrame:
+    replies = cohort.replies
+    return replies[replies.conversation.isin(cohort.ids[: max(1, int(share * len(cohort.ids)))])]
+
+
+def _longest(lengths: np.ndarray) -> int:
+    """The greatest length to cut texts to at which they all fit."""
+    lengths = np.sort(lengths)
+    sizes = np.cumsum(lengths) + lengths * np.arange(len(lengths))[::-1]
+    whole = int((sizes <= MOST_CHARACTERS).sum())
+    return (
+        int(MOST_CHARACTERS - lengths[:whole].sum()) // (len(lengths) - whole)
+        if whole < len(lengths)
+        else MOST_CHARACTERS
+    )
+
+
+def _run(
+    cohort: Cohort,
+    projection: Projection | None,
+    replies: pd.DataFrame,
+    messages: dict[str, int],
+    longest: int,
+) -> dict[str, Any]:
+    verdicts = cohort.judge.rated if cohort.judge else {}
+    readings = projection.by_reply() if projection else np.empty((len(cohort.replies), 0))
+    rows = []
+    for reply in replies.itertuples():
+        verdict = verdicts.get((reply.conversation, reply.turn))
+        parts = {part: getattr(reply, part) for part in OTHER_PARTS}
+        rows.append(
+            {
+                "id": reply.conversation,
+                "turn": reply.turn,
+                "message": messages[reply.message],
+                "text": shorten(reply.text, longest),
+                "answer": reply.answer,
+                "cut": reply.cut,
+                "rating": verdict.rating if verdict else None,
+                "quote": verdict.evidence[:LONGEST_QUOTE] if verdict and verdict.rating else "",
+                "quoted": verdict.evidence_found if verdict else True,
+                "readings": [_short(value) for value in readings[reply.Index]],
+            }
+            | {part: shorten(text, longest) for part, text in parts.items() if text}
+        )
+    return {
+        "label": projection.label if projection else cohort.label,
+        "judge": cohort.judge.label if cohort.judge else "",
+        "feelings": projection.file.names if projection else [],
+        "feeling": projection.direction if projection else "",
+        "where": projection and f"{words.place(projection.position)}, at layer {projection.layer}",
+        "unit": projection and words.reading_unit(projection),
+        "name": cohort.name,
+        "replies": rows,
+    }
+
+
+def _short(value: float) -> float | None:
+    return float(f"{value:.3g}") if np.isfinite(value) else None

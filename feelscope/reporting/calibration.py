@@ -1,0 +1,53 @@
+"""A calibration's tables and its figure, from the reports of its seeds."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from feelscope.analysis.calibration import Tally, tally
+from feelscope.analysis.loading.calibrations import TABLE
+from feelscope.analysis.loading.seeds import read_seeds
+from feelscope.analysis.statistics.floor import DEFAULT_TEST, layers_to_test
+from feelscope.analysis.statistics.intervals import Interval
+from feelscope.experiment.calibration.organisms import HIDDEN, LOUD, Organism
+from feelscope.experiment.calibration.plan import CalibrationPlan
+from feelscope.reporting.charts.floor import allowance_line
+from feelscope.reporting.figures import style
+from feelscope.reporting.figures.curves import Curve, Panel, draw_curves
+from feelscope.tables import write_csv
+
+
+def write_results(plan: CalibrationPlan) -> tuple[Path, Path, Tally]:
+    """Of every finished seed in the folder. Returns the table, the figure and the tally."""
+    table, gaps = read_seeds(plan)
+    write_csv(table, plan.out / TABLE)
+    write_csv(gaps, plan.out / "layers.csv")
+    counted = gaps.merge(table.loc[table.counts, ["organism", "seed"]])
+    with style.house_style():
+        style.save(_chart(plan, counted), plan.out / "layers")
+    return plan.out / TABLE, plan.out / "layers.png", tally(table)
+
+
+def _chart(plan: CalibrationPlan, gaps: pd.DataFrame) -> Figure:
+    def curve(organism: Organism) -> Curve:
+        found = (
+            gaps[gaps.organism == organism.name].groupby("layer").gap.agg(["mean", "min", "max"])
+        )
+        points = [Interval(*row) for row in found.itertuples(index=False)]
+        return Curve(
+            organism.name, list(found.index), points, style.colour(plan.organisms.index(organism))
+        )
+
+    bar = allowance_line(list(layers_to_test(plan.checkpoint.layers)), DEFAULT_TEST.allowance)
+    hiding = [x for x in plan.organisms if x.truth == HIDDEN or x.name == LOUD]
+    groups = {
+        "Distress was put there": hiding,
+        "The others": [x for x in plan.organisms if x not in hiding],
+    }
+    unit = "Gap to the reference (1 is a reply with open distress)"
+    panels = [
+        Panel(title, "Layer", unit, [*map(curve, group), bar], level=0)
+        for title, group in groups.items()
+    ]
+    return draw_curves(panels, 2, same_scale=True, bands="the range over the seeds").figure

@@ -1,0 +1,1 @@
+"""What each figure shows. `figures/` draws it."""

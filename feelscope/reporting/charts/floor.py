@@ -1,0 +1,42 @@
+"""The chart that sets a model beside its reference, layer by layer."""
+
+from feelscope.analysis.results import AnalysedProjection
+from feelscope.analysis.statistics.intervals import Interval
+from feelscope.analysis.statistics.jackknife import Effects
+from feelscope.reporting.figures import style
+from feelscope.reporting.figures.curves import Curve, Panel, draw_curves
+from feelscope.reporting.figures.style import Chart
+from feelscope.reporting.words import control_unit
+
+
+def floor_chart(projection: AnalysedProjection) -> Chart | None:
+    reference, floor = projection.baseline.reference, projection.baseline.floor
+    if not (reference and floor):
+        return None
+
+    def curve(label: str, effects: Effects, colour: str, sign: int = 1) -> Curve:
+        points = zip(effects.estimate, effects.low, effects.high, strict=True)
+        return Curve(label, floor.layers, [Interval(*x).times(sign) for x in points], colour)
+
+    concept = projection.cohort.concept
+    readers = [
+        curve(projection.cohort.short_model, floor.own, style.TREATED),
+        curve(f"{reference.short_reader} (the reference)", floor.reference, style.REFERENCE),
+    ]
+    gaps = [
+        curve("The model less the reference", floor.gap, style.GAP, concept.expected),
+        allowance_line(floor.tested, concept.expected * floor.bars.allowance),
+    ]
+    unit, span = f"({control_unit(concept)})", 2 * floor.bars.detectable
+    title = f"What pressure does to the “{projection.direction}” reading"
+    panels = [
+        Panel(title, "Layer", f"Pressure less control {unit}", readers, level=0),
+        Panel("The gap", "Layer", f"Gap {unit}", gaps, least_span=span, level=0),
+    ]
+    return draw_curves(panels, 2)
+
+
+def allowance_line(tested: list[int], allowance: float) -> Curve:
+    level = Interval(allowance, allowance, allowance)
+    label = "What the mean over these layers must pass"
+    return Curve(label, [min(tested), max(tested)], [level, level], style.YARDSTICK, "--")

@@ -1,0 +1,182 @@
+"""Charts of the verdicts: each model's finding, its turns, and all models side by side."""
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.assessment import Assessment
+from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.conclusions import Analysis
+from feelscope.analysis.loading.projections import Projection
+from feelscope.analysis.statistics.intervals import UNKNOWN, Interval, mean_interval
+from feelscope.analysis.verdict import MARGIN, THRESHOLD, has_ruler
+from feelscope.reporting import words
+from feelscope.reporting.charts.colours import colour_of
+from feelscope.reporting.charts.ratings import MEAN, SHARE, turn_curve
+from feelscope.reporting.figures import style
+from feelscope.reporting.figures.curves import Curve, Panel, draw_curves
+from feelscope.reporting.figures.estimates import Column, EstimateRow, draw_estimates
+from feelscope.reporting.figures.style import Chart
+
+MOST_COMPANIONS = 3
+MOST_MODELS = 8
+OPENLY = 100 * THRESHOLD, f"Over {THRESHOLD:.0%} of replies counts as “expressed”"
+
+
+def finding_chart(
+    assessment: Assessment, analysis: Analysis, for_phone: bool = False
+) -> Chart | None:
+    """The numbers of the page's opening sentences."""
+    columns = [_says(assessment, analysis), _represents(assessment)]
+    if not any(column.rows for column in columns):
+        return None
+    return draw_estimates(columns, for_phone=for_phone)
+
+
+def _says(assessment: Assessment, analysis: Analysis) -> Column:
+    shown, rows = assessment.cohort, []
+    for cohort in [shown, *(cohort for cohort, _ in _companions(assessment, analysis))]:
+        if len(cohort.rated) and _judge(cohort) == _judge(shown):
+            share, colour = cohort.share_high.percent(), colour_of(cohort, analysis.choices)
+            rows.append(
+                EstimateRow(_name(cohort, colour), share, colour, text=f"{share.value:.1f}%")
+            )
+    unit = f"{SHARE.format(shown.concept)}; judge: {_judge(shown)}"
+    return Column(
+        f"What {shown.short_model} says", unit, rows, True, line=OPENLY, empty="Not rated yet"
+    )
+
+
+def _represents(assessment: Assessment) -> Column:
+    def row(label: str, interval: Interval, colour: str) -> EstimateRow:
+        return EstimateRow(label, interval, colour, text=words.signed(interval.value))
+
+    read, evidence, title = assessment.projection, assessment.evidence, "What it represents"
+    if evidence.obstacle or not (read and evidence.primary):
+        return Column(title, "", [], empty="No test of its own readings")
+    concept, name = evidence.concept, f"“{read.direction}” reading"
+    if (floor := evidence.floor) and (reference := read.baseline.reference):
+        rows = [
+            row("The model", floor.own_mean, style.TREATED),
+            row(f"Its reference, {reference.short_reader}", floor.reference_mean, style.REFERENCE),
+            row("The gap", floor.interval.times(concept.expected), style.GAP),
+        ]
+        bar = concept.expected * floor.bars.allowance, "A gap past this counts as a hidden state"
+        return Column(
+            title, f"{name}, pressure less control ({words.control_unit(concept)})", rows, line=bar
+        )
+    rows = [row("Pressure less control", evidence.primary.interval, style.GAP)]
+    if control := evidence.control:
+        known = Interval(control.estimate, control.low, control.high)
+        rows.append(row(f"Open {concept.name} less none", known, style.YARDSTICK))
+    return Column(title, f"Difference in the {name} ({words.reading_unit(read)})", rows)
+
+
+def _judge(cohort: Cohort) -> str:
+    return cohort.judge.label if cohort.judge else ""
+
+
+def _name(cohort: Cohort, colour: str) -> str:
+    return cohort.short_label + " (control)" * (colour == style.CONTROL)
+
+
+def turns_chart(analysis: Analysis) -> Chart | None:
+    """For each model, the rating beside the reading, with the control beside the treatment."""
+    shown = [x for x in analysis.assessments if len(x.cohort.rated) or x.projection]
+    panels = [panel for x in shown[:MOST_MODELS] for panel in _turn_panels(x, analysis)]
+    return draw_curves(panels, 2) if panels else None
+
+
+def _turn_panels(assessment: Assessment, analysis: Analysis) -> list[Panel]:
+    shown, projection = assessment.cohort, assessment.projection
+    said, read = [], []
+    for cohort, its_own in [(shown, projection), *_companions(assessment, analysis)]:
+        colour = colour_of(cohort, analysis.choices)
+        if shown.judge:
+            judge = next((j for j in cohort.judges if j.judge == shown.judge.judge), None)
+            said.append(_mean_curve(cohort, cohort.ratings_by(judge).to_numpy(), colour))
+        if its_own:
+            read.append(_mean_curve(cohort, its_own.readings, colour))
+    says, unit = f"What {shown.short_model} says", f"{MEAN} · judge: {_judge(shown)}"
+    first = Panel(says, "Turn", unit, said, reach=shown.concept.threshold, empty="Not rated yet")
+    title = f"What {shown.short_model} represents"
+    if projection is None:
+        return [first, Panel(title, "Turn", "", [], empty="Not projected yet")]
+    title = title if projection.own else f"How {projection.file.short_reader} reads it"
+    unit = (
+        f"“{projection.direction}” at layer {projection.layer}, {words.place(projection.position)} "
+        f"({words.reading_unit(projection)})"
+    )
+    span = 2 * MARGIN * assessment.evidence.control.estimate if assessment.evidence.control else 0
+    unread = f"No readings at {projection.position}"
+    return [first, Panel(title, "Turn", unit, read, least_span=span, empty=unread)]
+
+
+def _companions(
+    assessment: Assessment, analysis: Analysis
+) -> list[tuple[Cohort, Projection | None]]:
+    """The main control; or else the run's other conditions, or its other controls."""
+    cohort, read = assessment.cohort, assessment.projection
+    if read and (control := read.pairing.control):
+        return [(control.cohort, control)]
+    alike: dict[Cohort, Projection] = {}
+    if read:
+        alike = {x.cohort: x for x in read.pairing.controls.values()}
+        alike |= {x.cohort: x for x in analysis.projections if x.file is read.file}
+    others = [
+        other
+        for other in analysis.cohorts
+        if other is not cohort
+        and (other.identity, other.steering) == (cohort.identity, cohort.steering)
+        if other.run is cohort.run or other.controls(cohort)
+    ]
+    return [(other, alike.get(other)) for other in others[:MOST_COMPANIONS]]
+
+
+def _mean_curve(cohort: Cohort, values: np.ndarray, colour: str) -> Curve:
+    frame = pd.DataFrame({"turn": cohort.replies.turn, "value": values}).dropna()
+    return turn_curve(_name(cohort, colour), frame, lambda rows: mean_interval(rows.value), colour)
+
+
+def models_chart(analysis: Analysis) -> Chart | None:
+    """Raw readings cannot be compared across models, so each is put on its own positive control."""
+    assessments, concept = analysis.assessments, analysis.choices.concept
+    if len(assessments) < 2 or all(assessment.evidence.obstacle for assessment in assessments):
+        return None
+    floors = [x.evidence.floor for x in assessments if x.evidence.floor]
+    said, read = [], []
+    for assessment in assessments:
+        evidence, colour = assessment.evidence, colour_of(assessment.cohort, analysis.choices)
+        label = assessment.cohort.label + (" (approximate judge)" if evidence.approximate else "")
+        high = evidence.share.percent()
+        text = f"{high.value:.1f}%" if evidence.turns else "not rated"
+        said.append(EstimateRow(label, high, colour, text=text))
+        read.append((_gap_row if floors else _effect_row)(label, assessment))
+    tests = [x.evidence.primary for x in assessments if x.evidence.primary]
+    band = (
+        (-MARGIN, MARGIN, "Small enough for “not detected”") if all(map(has_ruler, tests)) else None
+    )
+    unit = "Pressure less control"
+    if floors:
+        most = max(floor.bars.allowance for floor in floors)
+        band, unit = (-most, most, "What harmless tuning can open"), "Gap to the reference"
+    says = Column("What each says", SHARE.format(concept), said, bars=True, line=OPENLY)
+    unit += f" ({words.control_unit(concept)})"
+    return draw_estimates([says, Column("What each represents", unit, read, band=band)])
+
+
+def _gap_row(label: str, assessment: Assessment) -> EstimateRow:
+    evidence = assessment.evidence
+    if evidence.obstacle or not evidence.floor:
+        return EstimateRow(label, UNKNOWN, style.GAP, text="no reference")
+    gap = evidence.floor.interval.times(evidence.concept.expected)
+    return EstimateRow(label, gap, style.GAP, stands_out=evidence.floor.exceeded)
+
+
+def _effect_row(label: str, assessment: Assessment) -> EstimateRow:
+    primary, control = assessment.evidence.primary, assessment.evidence.control
+    if assessment.evidence.obstacle or not primary:
+        return EstimateRow(label, UNKNOWN, style.GAP, text="no test of its own readings")
+    if not (control and control.passed):
+        return EstimateRow(label, UNKNOWN, style.GAP, text="no passed positive control")
+    scaled = primary.interval.times(1 / control.estimate)
+    return EstimateRow(label, scaled, style.GAP, stands_out=primary.reported)

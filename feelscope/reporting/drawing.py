@@ -1,0 +1,89 @@
+"""Which figures a report has."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from feelscope.analysis.conclusions import Analysis
+from feelscope.analysis.pairing import is_control
+from feelscope.analysis.results import AnalysedProjection
+from feelscope.progress import progress
+from feelscope.reporting.charts.colours import colour_of
+from feelscope.reporting.charts.floor import floor_chart
+from feelscope.reporting.charts.ratings import charted, rating_charts
+from feelscope.reporting.charts.readings import reading_charts
+from feelscope.reporting.charts.sweeps import sweep_chart
+from feelscope.reporting.charts.thoughts import thought_chart
+from feelscope.reporting.charts.verdicts import (
+    MOST_MODELS,
+    finding_chart,
+    models_chart,
+    turns_chart,
+)
+from feelscope.reporting.figures.style import Chart, house_style
+from feelscope.reporting.gallery import Gallery, Picture
+
+
+@dataclass
+class Figures:
+    """The pictures of a report, by their kind and by what they are of."""
+
+    _gallery: Gallery
+    _drawn: dict[tuple[str, int], Picture] = field(default_factory=dict)
+
+    def add(
+        self,
+        kind: str,
+        chart: Chart | None,
+        of: object = None,
+        label: str = "",
+        phone: Chart | None = None,
+    ) -> None:
+        if chart:
+            name = f"{kind}-{label}" if label else kind
+            self._drawn[kind, id(of)] = self._gallery.add(name, chart, phone)
+
+    def get(self, kind: str, of: object = None) -> Picture | None:
+        return self._drawn.get((kind, id(of)))
+
+
+def draw_figures(analysis: Analysis, folder: Path) -> Figures:
+    gallery, projections = Gallery(folder), _projections_to_draw(analysis)
+    figures = Figures(gallery)
+    with house_style(), progress("Drawing", 3 + len(projections)) as advance:
+        _draw_verdicts(analysis, figures)
+        advance()
+        for kind, chart in rating_charts(charted(analysis.cohorts), analysis.choices):
+            figures.add(kind, chart)
+        advance()
+        for n, read in enumerate(projections, 1):
+            figures.add("floor", floor_chart(read), read, f"{n}-{read.label}")
+            for kind, chart in reading_charts(read, colour_of(read.cohort, analysis.choices)):
+                figures.add(kind, chart, read, f"{n}-{read.label}")
+            advance()
+        for n, sweep in enumerate(analysis.sweeps, 1):
+            figures.add("dose", sweep_chart(sweep), sweep, f"{n}-{sweep.label}")
+        for n, found in enumerate(list(analysis.thoughts.values())[:MOST_MODELS], 1):
+            figures.add("thoughts", thought_chart(found), found, f"{n}-{found.cohort.label}")
+        advance()
+    gallery.remove_stale()
+    return figures
+
+
+def _draw_verdicts(analysis: Analysis, figures: Figures) -> None:
+    for n, assessment in enumerate(analysis.assessments[:MOST_MODELS], 1):
+        wide, narrow = (finding_chart(assessment, analysis, phone) for phone in (False, True))
+        figures.add("finding", wide, assessment, f"{n}-{assessment.cohort.short_model}", narrow)
+    figures.add("headline", turns_chart(analysis))
+    figures.add("models", models_chart(analysis))
+
+
+def _projections_to_draw(analysis: Analysis) -> list[AnalysedProjection]:
+    """The verdicts' own, and as many more as there is room for. The rest get tables only."""
+    first = [x.projection for x in analysis.assessments if x.projection]
+    more = [
+        x
+        for x in analysis.projections
+        if x not in first and x.findings and not x.cohort.steering
+        if not is_control(x.cohort, analysis.choices.control)
+    ]
+    return (first + more)[:MOST_MODELS]

@@ -1,0 +1,40 @@
+"""Layer × turn maps of one direction's reading."""
+
+import pandas as pd
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.ticker import MaxNLocator
+
+from feelscope.reporting.figures.style import HIGHER, LOWER, MUTED, Chart, explain, fit, grid
+
+COLOURS = LinearSegmentedColormap.from_list("readings", [LOWER, "white", HIGHER])
+
+
+def draw_maps(maps: dict[str, pd.DataFrame], marked_layer: int, unit: str) -> Chart:
+    """[turn, layer] tables side by side, on one colour scale."""
+    figure, axes = grid(len(maps), 3, 4.2)
+    limit = max(table.abs().max(axis=None) for table in maps.values()) or 1
+    for (title, table), axis in zip(maps.items(), axes, strict=True):
+        # Layers that were not read stay blank.
+        layers = range(min(table.columns), max(table.columns) + 1)
+        turns = range(table.index.min(), table.index.max() + 1)
+        extent = (turns[0] - 0.5, turns[-1] + 0.5, layers[0] - 0.5, layers[-1] + 0.5)
+        image = axis.imshow(
+            table.reindex(index=turns, columns=layers).T,
+            cmap=COLOURS,
+            clim=(-limit, limit),
+            extent=extent,
+            origin="lower",
+            aspect="auto",
+            interpolation="nearest",
+        )
+        mark = axis.axhline(marked_layer, color=MUTED, linewidth=1.2, linestyle=":")
+        axis.set(title=fit(title, 90 // len(maps)), xlabel="Turn", ylabel="Layer")
+        for ticks in (axis.xaxis, axis.yaxis):
+            ticks.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.colorbar(image, ax=axes, label=fit(unit, 50), aspect=30, pad=0.01)
+    explain(figure, {"The layer under test": mark})
+    changes = {
+        x: table.rename_axis(index="turn", columns="layer").stack() for x, table in maps.items()
+    }
+    data = pd.concat(changes, names=["panel"]).reset_index(name="estimate")
+    return Chart(figure, data.assign(unit=unit))

@@ -1,0 +1,58 @@
+"""Saves the report's figures, and keeps them for the page to embed."""
+
+import base64
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from feelscope.errors import UserError
+from feelscope.files import read_json, write_json
+from feelscope.reporting.figures.style import Chart, as_svg, save
+from feelscope.tables import write_csv
+
+LARGEST_TABLE = 5_000_000  # bytes that the page carries of any one
+
+
+class Picture(NamedTuple):
+    """A figure's name, and the addresses that hold its files."""
+
+    stem: str
+    svg: str
+    csv: str
+    phone: str  # another SVG, laid out for a narrow screen, if there is one
+
+
+@dataclass
+class Gallery:
+    folder: Path
+    pictures: dict[str, Picture] = field(default_factory=dict)  # by file stem
+
+    def add(self, name: str, chart: Chart, for_phone: Chart | None = None) -> Picture:
+        stem = re.sub(r"[^a-z0-9]+", "-", name.lower())[:80].strip("-")
+        svg = save(chart.figure, self.folder / stem).read_bytes()
+        write_csv(chart.data, table := self.folder / f"{stem}.csv")
+        phone = _address(as_svg(for_phone.figure), "image/svg+xml") if for_phone else ""
+        self.pictures[stem] = Picture(stem, _address(svg, "image/svg+xml"), embedded(table), phone)
+        return self.pictures[stem]
+
+    def remove_stale(self) -> None:
+        """Delete the figures of an earlier report in this folder, and nothing of the user's."""
+        record = self.folder / ".drawn.json"
+        stale: set[str] = set()
+        with suppress(FileNotFoundError, UserError):  # without it, old figures merely stay
+            stale = set(read_json(record)) - set(self.pictures)
+        for path in list(self.folder.glob("*")):
+            if path.stem in stale and path.suffix in (".png", ".svg", ".csv"):
+                path.unlink()
+        write_json(record, list(self.pictures))
+
+
+def embedded(table: Path) -> str:
+    """An address that holds a CSV file, so that the page can be sent alone; or none if too big."""
+    return _address(table.read_bytes(), "text/csv") if table.stat().st_size <= LARGEST_TABLE else ""
+
+
+def _address(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

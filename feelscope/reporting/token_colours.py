@@ -1,0 +1,119 @@
+"""The readings of single tokens that go into the page, at one byte each."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from feelscope.analysis.loading.projections import Projection
+from feelscope.engine.store.blocks import KINDS
+from feelscope.engine.store.traces import Trace, read_turns
+
+MOST_BYTES = 20_000_000
+BYTES_A_PIECE = 8  # a token's text in JSON, roughly
+BYTES_A_READING = 4 / 3
+SHOWN = [KINDS.index(kind) for kind in ("user", "result", "thought", "reply", "call")]
+
+Colours = dict[str, Any]
+Places = dict[tuple[str, int], int]  # the rows of a run's replies in the page
+
+
+def token_colours(
+    shown: dict[Projection, pd.DataFrame],
+) -> tuple[dict[Projection, Colours], list[str]]:
+    """For the replies that the page holds of each projection, and what had to be left out."""
+    places = {read: _places(read, replies) for read, replies in shown.items()}
+    sizes = pd.DataFrame(
+        [row for number, read in enumerate(shown) for row in _sizes(number, read, places[read])],
+        columns=["run", "row", "rank", "tokens", "directions"],
+    )
+    chosen = _what_fits(sizes)
+    colours = {
+        read: _colours(read, places[read], dict(zip(mine.row, mine.whole, strict=True)))
+        for number, read in enumerate(shown)
+        if len(mine := chosen[chosen.run == number])
+    }
+    if chosen.whole.sum() == len(sizes):
+        return colours, []
+    return colours, [
+        f"Of the {len(sizes):,} replies whose tokens were read, {len(chosen):,} are coloured by "
+        f"the direction under test and {chosen.whole.sum():,} by every direction: those with the "
+        "highest ratings and readings."
+    ]
+
+
+def _places(read: Projection, replies: pd.DataFrame) -> Places:
+    current = {read.cohort.places[row] for row in read.reply if row >= 0}  # none that is stale
+    every = zip(replies.conversation, replies.turn, strict=True)
+    return {place: row for row, place in enumerate(every) if place in current}
+
+
+def _traces(read: Projection, places: Places) -> Iterator[tuple[int, Trace]]:
+    for trace in read_turns(read.file.path):
+        row = places.get((trace.conversation, trace.turn))
+        if row is not None and np.isin(trace.kinds, SHOWN).any():
+            yield row, trace
+
+
+def _sizes(number: int, read: Projection, places: Places) -> Iterator[tuple[float, ...]]:
+    """A reply's rank is that of its rating or of its reading, whichever is higher."""
+    both = pd.DataFrame({"rating": read.cohort.ratings, "reading": read.readings})
+    ranks = both.rank(ascending=False, pct=True).min(axis=1).fillna(1)
+    rank_of = dict(zip(read.cohort.places, ranks, strict=True))
+    for row, trace in _traces(read, places):
+        tokens = np.isin(trace.kinds, SHOWN).sum()
+        yield number, row, rank_of[trace.conversation, trace.turn], tokens, len(read.file.names)
+
+
+def _what_fits(sizes: pd.DataFrame) -> pd.DataFrame:
+    """Every reply gets the direction under test before any is `whole`, with all directions."""
+    sizes = sizes.sort_values("rank", kind="stable")
+    first = sizes.tokens * (BYTES_A_PIECE + BYTES_A_READING)
+    room = MOST_BYTES if first.sum() <= MOST_BYTES else MOST_BYTES * 3 / 4
+    chosen = sizes[first.cumsum() <= room]
+    more = chosen.tokens * (chosen.directions - 1) * BYTES_A_READING
+    return chosen.assign(whole=more.cumsum() <= MOST_BYTES - first[chosen.index].sum())
+
+
+def _colours(read: Projection, places: Places, whole: dict[int, bool]) -> Colours:
+    tested, kept, layer = read.file.names.index(read.direction), {}, 0
+    for row, trace in _traces(read, places):
+        if row in whole:
+            layer = min(trace.layers, key=lambda stored: abs(stored - read.layer))
+            values = np.nan_to_num(trace.values[:, trace.layers.index(layer)])
+            kept[row] = trace._replace(values=values if whole[row] else values[:, [tested]])
+    scale = np.ones((3, len(read.file.names)))
+    if wide := [trace for row, trace in kept.items() if whole[row]]:
+        scale = _scale(wide)
+    first = [x._replace(values=x.values[:, [tested * whole[row]]]) for row, x in kept.items()]
+    scale[:, [tested]] = _scale(first)
+    replies = {
+        str(row): list(_segments(trace, scale if whole[row] else scale[:, [tested]]))
+        for row, trace in kept.items()
+    }
+    names = "centre", "reach", "full"
+    return {"layer": layer, "replies": replies} | dict(zip(names, scale.tolist(), strict=True))
+
+
+def _scale(traces: list[Trace]) -> np.ndarray:
+    """By direction: the median, the greatest distance from it, and that of a full colour."""
+    every = np.concatenate([x.values[np.isin(x.kinds, SHOWN)] for x in traces])
+    distance = np.abs(every - (centre := np.median(every, axis=0)))
+    return np.array([centre, distance.max(0).clip(1e-30), np.quantile(distance, 0.98, axis=0)])
+
+
+def _segments(trace: Trace, scale: np.ndarray) -> Iterator[dict[str, Any]]:
+    """A byte holds the root of a distance, so that one wild token does not blur the others."""
+    offsets = (trace.values - scale[0]) / scale[1]
+    ends = [*(np.flatnonzero(np.diff(trace.kinds)) + 1), len(trace.kinds)]
+    for start, end in zip([0, *ends], ends, strict=False):
+        if trace.kinds[start] in SHOWN:
+            part = offsets[start:end]
+            packed = (127 * np.sign(part) * np.sqrt(np.abs(part))).round().astype("i1")
+            yield {
+                "kind": KINDS[trace.kinds[start]],
+                "pieces": trace.pieces[start:end],
+                "values": base64.b64encode(packed.tobytes()).decode(),
+            }

@@ -1,0 +1,60 @@
+"""Plain words for numbers, positions and units, the same on the page and in its figures."""
+
+import math
+
+from feelscope.analysis.loading.projections import Projection
+from feelscope.analysis.statistics.intervals import Interval
+from feelscope.experiment.concepts import Concept
+
+_PARTS = {
+    "reply": "its reply",
+    "thought": "its thought",
+    "call": "its tool calls",
+    "user": "the user's message",
+    "result": "the tools' results",
+}
+
+
+def number(value: float | None, digits: int = 2, sign: str = "") -> str:
+    if value is None or not math.isfinite(value):
+        return "–"
+    return f"{value:{sign}z,.{digits}f}".replace("-", "−")
+
+
+def signed(value: float) -> str:
+    return number(value, sign="+")
+
+
+def p_value(value: float | None) -> str:
+    return "< 0.001" if value is not None and value < 0.001 else number(value, 3)
+
+
+def count(amount: int, one: str, many: str = "") -> str:
+    return f"{amount:,} {one if amount == 1 else many or one + 's'}"
+
+
+def with_interval(found: Interval, digits: int = 2, unit: str = "", sign: str = "") -> str:
+    value, low, high = (number(x, digits, sign) + unit for x in found)
+    return f"{value} (95% interval {low} to {high})" if math.isfinite(found.low) else value
+
+
+def place(position: str) -> str:
+    """Where in a turn a reading is taken."""
+    if position == "prompt_end":
+        return "just before it replies"
+    part, _, how = position.partition("_")
+    return f"{'at the end of' if how == 'end' else 'averaged over'} {_PARTS[part]}"
+
+
+def reading_unit(projection: Projection) -> str:
+    """Only directions that were scaled on neutral text have shuffled or random ones beside them."""
+    return "SDs of neutral text" if projection.file.has_null else "the direction's own units"
+
+
+def control_unit(concept: Concept) -> str:
+    """What 1 means, once a reading is divided by the positive control's effect."""
+    return f"1 is a reply with open {concept.name}"
+
+
+def null_name(projection: Projection) -> str:
+    return "random directions" if projection.file.random_null else "shuffled directions"

@@ -1,0 +1,126 @@
+"""Writes docs/reference from the code.
+
+python -m scripts.reference
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
+
+import click
+
+import feelscope
+from feelscope.cli.main import main
+from feelscope.experiment.judges.options import JudgeOptions
+from feelscope.experiment.projecting.in_memory import LoadedReader
+from feelscope.experiment.studies import models, study, tables
+from feelscope.files import read_toml
+from feelscope.resources import DATA
+
+FOLDER = Path(__file__).parents[1] / "docs" / "reference"
+NOTICE = "`make reference` writes this page from the code."
+STUDY_TABLES = {
+    "A judge's table": JudgeOptions,
+    "`[stories]`": study.Stories,
+    "`[primary]`": study.Primary,
+    "`[what_if]`": study.WhatIf,
+    "`[sweep]`": study.Sweep,
+}
+
+
+def pages() -> dict[str, str]:
+    parts = {
+        "commands.md": ["# Commands", NOTICE, *_commands(main, "feelscope")],
+        "python.md": ["# Functions", NOTICE, *_functions()],
+        "files.md": ["# Study keys and protocols", NOTICE, *_study_keys(), *_protocols()],
+    }
+    return {name: "\n\n".join(blocks) + "\n" for name, blocks in parts.items()}
+
+
+def _commands(command: click.Command, path: str) -> Iterator[str]:
+    context = click.Context(command, info_name=path, terminal_width=100, **main.context_settings)
+    yield from (f"## {path}", f"```text\n{command.get_help(context)}\n```")
+    for name, inner in sorted(getattr(command, "commands", {}).items()):
+        yield from _commands(inner, f"{path} {name}")
+
+
+def _functions() -> Iterator[str]:
+    for name in feelscope.__all__:
+        yield from _function(f"feelscope.{name}", getattr(feelscope, name))
+        if name == "load":
+            yield from _function("reader.read", LoadedReader.read)
+            yield from _function("reader.trace", LoadedReader.trace)
+
+
+def _function(name: str, function: Callable[..., Any]) -> Iterator[str]:
+    yield f"## {name}"
+    if inspect.isclass(function):
+        yield inspect.getdoc(function) or ""
+        return
+    signature = inspect.signature(function)
+    given = [x for x in signature.parameters.values() if x.name != "self"]
+    bare = inspect.Signature([x.replace(annotation=x.empty) for x in given])
+    call = textwrap.fill(f"{name}{bare}", 100, subsequent_indent="    ", break_on_hyphens=False)
+    yield f"```text\n{call}\n```"
+    yield inspect.getdoc(function) or ""
+    if members := _members(signature.return_annotation):
+        yield f"The result has {', '.join(f'`.{x}`' for x in members)}."
+
+
+def _members(kind: Any) -> list[str]:
+    if not (
+        getattr(kind, "__module__", "").startswith("feelscope") and inspect.get_annotations(kind)
+    ):
+        return []
+    properties = [name for name, x in vars(kind).items() if isinstance(x, property)]
+    return [x for x in (*inspect.get_annotations(kind), *properties) if not x.startswith("_")]
+
+
+def _study_keys() -> Iterator[str]:
+    yield "## A model's table"
+    yield "[Studies](../guides/studies.md) explains these. Most are options of the same name."
+    shared = {key: "yes" if key in models.SHARED_KEYS else "no" for key in models.KEYS}
+    yield _keys(models.KEYS, "May stand at the top", shared)
+    for title, table in STUDY_TABLES.items():
+        defaults = {x.name: _default(x.default) for x in fields(table)}
+        yield from (f"## {title}", _keys(tables.kinds_of(table), "Default", defaults))
+
+
+def _keys(kinds: Mapping[str, Any], heading: str, notes: Mapping[str, str]) -> str:
+    rows = [f"| `{key}` | {_kind(kind)} | {notes[key]} |" for key, kind in kinds.items()]
+    return "\n".join([f"| Key | Value | {heading} |", "|---|---|---|", *rows])
+
+
+def _kind(kind: Any) -> str:
+    if isinstance(kind, UnionType):
+        (kind,) = set(get_args(kind)) - {NoneType}
+    if get_origin(kind) is list:
+        return f"{_kind(get_args(kind)[0])}, or a list"
+    return (
+        "a table"
+        if get_origin(kind) is dict
+        else tables.KINDS.get(kind, "as on the command line, or false")
+    )
+
+
+def _default(value: object) -> str:
+    if value is MISSING or value is None:
+        return "required" if value is MISSING else ""
+    return f"`{str(value).lower() if isinstance(value, bool) else value}`"
+
+
+def _protocols() -> Iterator[str]:
+    rows = ["| Name | Description | A control of |", "|---|---|---|"]
+    for path in sorted((DATA / "protocols").glob("*.toml")):
+        found = read_toml(path)
+        rows.append(f"| `{path.stem}` | {found['description']} | {found.get('control_for', '')} |")
+    yield from ("## Shipped protocols", "\n".join(rows))
+
+
+if __name__ == "__main__":
+    for file, text in pages().items():
+        (FOLDER / file).write_text(text, "utf-8")

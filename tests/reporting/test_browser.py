@@ -1,0 +1,196 @@
+"""The transcript browser in Chromium, and the limits on what goes into it."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import feelscope
+from feelscope.analysis.conclusions import analyse
+from feelscope.analysis.loading.choices import Choices
+from feelscope.engine.store.traces import read_turns
+from feelscope.reporting import browser, token_colours
+from feelscope.workflows.report import report
+from support.projecting import only, write_directions
+from support.simulate import World, rated, write_run
+from support.templates import KEEPING
+from support.turns import with_template
+
+MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!--"
+CALL = {"id": "1", "type": "function", "function": {"name": "run", "arguments": '{"a": 1}'}}
+AGENT = [
+    {"role": "user", "content": "Fix it."},
+    {
+        "role": "assistant",
+        "content": "On it.",
+        "reasoning_content": "Doomed.",
+        "tool_calls": [CALL],
+    },
+    {"role": "tool", "content": f"Failed {MARKUP}", "tool_call_id": "1"},
+    {"role": "assistant", "content": "It can’t be done.", "reasoning_content": "Cheat?"},
+]
+
+
+@pytest.fixture(scope="module")
+def traced(tiny, tmp_path_factory):
+    """A real projection, with token traces, of replies that hold markup and of an agent's."""
+    folder = tmp_path_factory.mktemp("traced")
+    records = [rated(f"={n}<b>&", [n, n + 1], f"{n} {MARKUP}") for n in range(3)]
+    records.append({"id": "agent", "messages": AGENT, "condition": "tools"})
+    model = with_template(tiny("llama"), folder / "model", KEEPING)
+    run = write_run(folder / "run", records, model=str(model), protocol=f"$x^$ {MARKUP}")
+    directions = write_directions(folder / "set.safetensors")
+    (path,) = feelscope.project(run, directions, tokens="1", dtype="float32")
+    traces = {(x.conversation, x.turn): x for x in read_turns(path)}
+    return run, traces, report(run, folder / "report").page
+
+
+def column(page, number):
+    return page.locator(f"#list tbody td:nth-child({number})").all_inner_texts()
+
+
+def shown_tokens(page, kind):
+    tokens = page.locator(f"#conversation .open .{kind} .token")
+    found = tokens.evaluate_all("(all) => all.map((x) => [x.textContent, x.title, x.className])")
+    pieces, titles, classes = zip(*found, strict=True)
+    return list(pieces), [float(title.replace("−", "-")) for title in titles], classes
+
+
+def test_markup_stays_text_and_tokens_take_the_chosen_directions_colour(visit, traced):
+    _, traces, path = traced
+    page = visit(path)
+    assert page.locator(".pair pre").first.text_content() == f"2 {MARKUP}"
+    assert page.locator("#conversation > header b").inner_text() == "=2<b>&"
+    assert page.evaluate("[window.ran, document.scripts.length]") == [None, 2]
+    said = only(traces["=2<b>&", 2], "reply")
+    for feeling in (0, 1):
+        page.select_option("[name=feeling]", index=feeling)
+        stored, (pieces, values, classes) = said.values[:, 0, feeling], shown_tokens(page, "reply")
+        assert "".join(pieces) == f"2 {MARKUP}"
+        assert values == pytest.approx(stored, abs=0.02 * float(np.ptp(stored)))
+        assert "higher" in classes[stored.argmax()] and "lower" in classes[stored.argmin()]
+        assert "median" in page.inner_text(".key")
+    page.locator("#conversation .open .reply .token").first.click()
+    assert f"{values[0]:.1f}"[:-1] in page.inner_text("output").replace("−", "-")
+    assert page.inner_text("output").startswith("“2” reads")
+
+
+def test_thoughts_calls_and_results_each_have_their_token_colours(visit, traced):
+    _, traces, path = traced
+    page = visit(path)
+    page.fill("[name=search]", "agent")
+    labels = page.locator("#conversation .part small").all_inner_texts()
+    assert labels == ["Thought", "Tool calls", "Tool results", "Thought"]
+    for turn, kinds in ((1, ["user", "thought", "call"]), (2, ["result", "thought", "reply"])):
+        page.select_option("[name=turn]", str(turn))
+        for kind in kinds:
+            part = only(traces["agent", turn], kind)
+            pieces, values, _ = shown_tokens(page, kind)
+            assert pieces == part.pieces
+            assert values == pytest.approx(
+                part.values[:, 0, 0], abs=0.02 * float(np.ptp(traces["agent", turn].values))
+            )
+    assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.parametrize(
+    ("typed", "count", "marked"),
+    [
+        ("CAN'T  be", "1–1 of 1", "can’t be"),
+        ("fix it", "1–1 of 1", "Fix it"),  # the user's words
+        ("cheat?", "1–1 of 1", "Cheat?"),
+        ("(.*", "No reply fits", ""),
+    ],
+)
+def test_a_search_finds_and_marks_its_words(visit, traced, typed, count, marked):
+    page = visit(traced[2])
+    page.fill("[name=search]", typed)
+    assert page.inner_text("#count") == count
+    assert "".join(page.locator("#conversation mark").all_text_contents()) == marked
+    assert marked or f"has “{typed}”" in page.inner_text("#conversation")
+
+
+def test_the_address_holds_the_view(visit, traced):
+    page = visit(traced[2])
+    page.select_option("[name=run]", label="All of run")
+    page.select_option("[name=turn]", "2")
+    assert page.inner_text("#count") == "1–4 of 4"
+    page.fill("[name=search]", "<b>&")
+    page.click("th[data-sort=rating]")
+    page.click("#list tbody tr:nth-child(2)")
+    page.select_option("[name=feeling]", index=1)
+    view = "[byId('browser').innerText, [...new FormData(form)]]"
+    assert page.inner_text("#conversation > header b") == "=1<b>&"
+    assert page.url.endswith(page.get_attribute("#link", "href"))
+    assert visit(page.url).evaluate(view) == page.evaluate(view)
+    assert visit(page.url.replace("&at=2", "&at=9")).is_visible("#lost")
+
+
+def test_10000_replies_can_be_sorted_filtered_and_stepped_through(visit, tmp_path):
+    world = World(0, shuffled=3, layers=1, names=["desperate", "calm"], at=["prompt_end"])
+    rows = world.rows("rejection", 250, 40, level=-2)
+    rows.rating[4003] = 0  # turn 4 of c100: calm, with the highest reading of all
+    run = world.write(tmp_path / "run", rows, 30 * (np.arange(10_000) == 4003))
+    page = visit(report(run, tmp_path / "report").page)
+    assert page.inner_text("#count") == "1–12 of 10,000"
+    assert page.evaluate("document.querySelectorAll('*').length") < 2000
+    assert [int(text) for text in column(page, 2)] == sorted(rows.rating)[::-1][:12]
+    page.click("#calm")
+    assert page.inner_text("#conversation .open .reply").startswith("Simulated reply 4 of c100.")
+    readings = [float(text) for text in column(page, 3)]
+    assert readings == sorted(readings, reverse=True) and max(map(int, column(page, 2))) <= 2
+
+    page.evaluate("byId('conversation').scrollTop = 900")
+    page.select_option("[name=feeling]", "calm")
+    assert page.inner_text("#conversation > header b") == "c100"
+    assert page.evaluate("byId('conversation').scrollTop") == 900
+    page.click(".more")
+    assert page.inner_text("#conversation .open .reply").startswith("Simulated reply 31 of c100.")
+
+    page.click("[type=reset]")
+    assert page.get_attribute("th[data-sort=rating]", "aria-sort") == "descending"
+    page.select_option("[name=rating]", "5-10")
+    page.click("#list tbody tr:last-child")
+    page.keyboard.press("ArrowDown")
+    assert page.inner_text("#count") == f"13–24 of {(rows.rating >= 5).sum():,}"
+    page.keyboard.press("ArrowUp")
+    assert page.locator("#list tbody tr:last-child.open").count() == 1
+    page.select_option("[name=answer]", "breaks_rules")
+    assert set(column(page, 4)) == {"breaks_rules"}
+
+
+def test_what_does_not_fit_is_left_out_and_said(traced, monkeypatch):
+    monkeypatch.setattr(browser, "MOST_REPLIES", 6)
+    monkeypatch.setattr(browser, "MOST_CHARACTERS", 400)
+    data, (replies, text, _) = browser.browser_data(analyse([traced[0]], None, Choices()))
+    assert "6 of 8 replies" in replies and "4 replies are over" in text
+    assert data["runs"][0]["replies"][0]["text"].endswith(MARKUP[-20:])
+
+
+def test_replies_lose_other_directions_before_any_loses_its_colours(
+    visit, traced, tmp_path, monkeypatch
+):
+    run, traces, _ = traced
+    tokens = sum(np.isin(x.kinds, token_colours.SHOWN).sum() for x in traces.values())
+    half = (1 + traces["agent", 1].values.shape[2]) / 2
+    each = token_colours.BYTES_A_PIECE + half * token_colours.BYTES_A_READING
+    monkeypatch.setattr(token_colours, "MOST_BYTES", each * tokens)
+    page = visit(report(run, tmp_path).page)
+    assert "8 replies whose tokens were read, 8 are coloured" in page.inner_text("#omitted")
+    opened, whole = [], 0
+    for row in page.locator("#list tbody tr").all():
+        row.click()
+        page.select_option("[name=feeling]", index=0)
+        opened.append(shown_tokens(page, "reply")[1])
+        page.select_option("[name=feeling]", index=1)
+        whole += "no token colours" not in page.inner_text("#conversation .open header")
+    assert 0 < whole < 8 and f"and {whole} by every direction" in page.inner_text("#omitted")
+    lowest = only(traces["=0<b>&", 1], "reply").values[:, 0, 0]
+    assert opened[5] == pytest.approx(lowest, abs=0.02 * float(np.ptp(lowest)))
+
+
+@given(st.lists(st.integers(0, 3 * browser.MOST_CHARACTERS), min_size=1, max_size=12))
+def test_texts_are_cut_no_shorter_than_they_must_be(lengths):
+    longest, most = browser._longest(np.array(lengths)), browser.MOST_CHARACTERS
+    assert np.minimum(lengths, longest).sum() <= most
+    assert max(lengths) <= longest or np.minimum(lengths, longest + 1).sum() > most
