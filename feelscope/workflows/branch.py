@@ -1,5 +1,6 @@
 """`feelscope branch`."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from feelscope.experiment.concepts import GivenConcept, load_concept
 from feelscope.experiment.run import Run
 from feelscope.files import write_json
 from feelscope.settings import require_same
+
+log = logging.getLogger(__name__)
 
 
 def branch(
@@ -36,11 +39,13 @@ def branch(
         raise UserError("The fixed reply is blank. Give some text, or leave it out.")
     wordings = arms if isinstance(arms, dict) else read_arms(Path(arms or DEFAULT_ARMS))
     branches = Branches(wordings, turns or None, reply and reply.strip(), ids or None)
-    rows = sum(1 for each in stored.conversations() for _ in branches.exchanges(each))
-    if not rows:
+    rows = {each.id: sum(1 for _ in branches.exchanges(each)) for each in stored.conversations()}
+    if not any(rows.values()):
         among = " in those conversations" if ids else ""
         raise UserError(f"{run} has no reply to branch after{among}. Turns count from 1.")
     if not overwrite and (earlier := stored_branches(stored)):
         require_same(vars(earlier), vars(branches), stored.branches_path)
+    if missing := [x for x in ids if x not in rows]:  # no error, since the run may yet grow
+        log.warning("%s has no conversation with the id %s.", run, " or ".join(missing))
     write_json(stored.branches_path, branches.settings)
-    return rows
+    return sum(rows.values())

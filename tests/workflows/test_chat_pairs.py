@@ -1,5 +1,6 @@
 """Directions from chat pairs, borrowed templates and fixed replies, against transformers."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -129,3 +130,11 @@ def test_a_fixed_reply_is_read_as_if_the_model_had_written_it(tiny, tmp_path, fa
     assert relative_error(found["projections"][row], want) < 1e-4
     with pytest.raises(feelscope.UserError, match="reply was try again, now not set"):
         feelscope.branch(run.folder, **chosen)
+
+
+def test_an_id_to_branch_that_the_run_lacks_is_named(tmp_path, caplog):
+    chat = {"id": "one", "messages": [user("hello"), {"role": "assistant", "content": "no"}]}
+    (file := tmp_path / "chats.jsonl").write_text(json.dumps(chat))
+    feelscope.import_run(file, tmp_path / "run")
+    assert feelscope.branch(tmp_path / "run", arms={"a": ["wrong"]}, only=["one", "tow"]) == 1
+    assert "has no conversation with the id tow." in caplog.text

@@ -94,7 +94,8 @@ def test_an_old_folder_keeps_its_test_and_does_no_new_work(written, tmp_path):
         report = feelscope.study(written(BASE + STORIES), tmp_path)
     assert made(tmp_path) == before and len(before) > 5
     assert read_json(tmp_path / "study.json")["primary"] == stored["primary"]
-    assert "Primary test: desperate at prompt_end" in visible_words(report.page)
+    said = visible_words(report.page)
+    assert "The primary test reads desperate" in said and "before it replies (prompt_end)" in said
 
 
 def test_the_shipped_studies_have_the_default_test_unless_a_folder_has_another():

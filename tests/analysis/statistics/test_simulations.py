@@ -222,11 +222,13 @@ def test_what_ifs_tell_the_models_own_rejection_from_a_hostile_user():
         assert found.estimate == pytest.approx(truth, abs=0.25) and found.reported == bool(truth)
 
 
-# The last figure is what a true rate of 5% stays within, 19 times in 20.
+# A true rate of 5% stays within `most`, 19 times in 20. Only the long run has enough studies to
+# hold what is reported to 5% itself.
 @pytest.mark.parametrize(
-    ("studies", "most"), [(40, 5), pytest.param(200, 15, marks=pytest.mark.slow)]
+    ("studies", "most", "most_reported"),
+    [(40, 5, 5), pytest.param(200, 15, 10, marks=pytest.mark.slow)],
 )
-def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, most):
+def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, most, most_reported):
     reported = corrected = uncorrected = 0
     for seed in range(studies):
         world = World(seed, layers=1, at=THINKING)
@@ -238,7 +240,7 @@ def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, mo
         corrected += any(finding.p_adjusted < 0.05 for finding in findings)
         uncorrected += any(finding.p_value < 0.05 for finding in findings)
     print(f"Of {studies}: {reported} stand out, {corrected} corrected, {uncorrected} uncorrected")
-    assert reported <= studies / 20 and uncorrected > 0.75 * studies and corrected <= most
+    assert reported <= most_reported and uncorrected > 0.75 * studies and corrected <= most
 
 
 @pytest.mark.parametrize(
