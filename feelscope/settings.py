@@ -23,7 +23,8 @@ def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], where: ob
     if found := differences(stored, wanted):
         raise SettingsDiffer(
             f"{where} was made with other settings: {'; '.join(found)}. "
-            "Nothing was changed. Choose another --out, or pass --overwrite to replace it."
+            "Nothing was changed. Repeat the earlier settings, choose another --out, or pass "
+            "--overwrite to replace it."
         )
 
 

@@ -15,6 +15,7 @@ import click
 
 import feelscope
 from feelscope.cli.main import main
+from feelscope.experiment import concepts
 from feelscope.experiment.judges.options import JudgeOptions
 from feelscope.experiment.projecting.in_memory import LoadedReader
 from feelscope.experiment.studies import models, study, tables
@@ -88,6 +89,9 @@ def _study_keys() -> Iterator[str]:
     for title, table in STUDY_TABLES.items():
         defaults = {x.name: _default(x.default) for x in fields(table)}
         yield from (f"## {title}", _keys(tables.kinds_of(table), "Default", defaults))
+    defaults = {x.name: _default(x.default) for x in fields(concepts.Concept)}
+    defaults |= {"title": "made from `name`", "direction": "`name`", "arms": "the shipped arms"}
+    yield from ("## `[concept]`", _keys(concepts.KEYS, "Default", defaults))
 
 
 def _keys(kinds: Mapping[str, Any], heading: str, notes: Mapping[str, str]) -> str:

@@ -130,6 +130,11 @@ class Cohort:
         """The rated replies, with a `rating` column."""
         return self.replies.assign(rating=self.ratings).dropna(subset="rating")
 
+    @property
+    def unrated(self) -> int:
+        """How many answers lack a rating. A reply that only thinks or calls a tool needs none."""
+        return int((self.ratings.isna() & (self.replies.text.map(str.strip) != "")).sum())
+
     @cached_property
     def share_high(self) -> Interval:
         return resampled_share(self.rated.rating >= self.concept.threshold, self.rated.conversation)

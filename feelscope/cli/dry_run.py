@@ -56,7 +56,8 @@ def _totals(plan: StudyEstimate) -> Iterator[str]:
         least = max([0, *(bill.minutes for bill in plan.bills)])
         yield f"Time: at least {_minutes(least)} minutes. The GPU's needs the models' configs."
     else:
-        yield f"Time: about {_minutes(plan.minutes)} minutes, as the GPU and the APIs work at once."
+        at_once = f"as the {plan.assumed.gpu.name} and the APIs work at once"
+        yield f"Time: about {_minutes(plan.minutes)} minutes, {at_once}."
     paid_in, paid_out = plan.input_dollars, plan.output_dollars
     parts = f"${paid_in:,.2f} for input and ${paid_out:,.2f} for output"
     yield f"Cost: ${paid_in + paid_out:,.2f}, which is {parts}."

@@ -118,7 +118,17 @@ def _run(
         "where": projection and f"{words.place(projection.position)}, at layer {projection.layer}",
         "unit": projection and words.reading_unit(projection),
         "name": cohort.name,
+        "outcomes": _outcomes(cohort, set(replies.conversation)),
         "replies": rows,
+    }
+
+
+def _outcomes(cohort: Cohort, kept: set[str]) -> dict[str, str]:
+    """How each conversation ended, by its id."""
+    return {
+        id: ", ".join(f"{name}: {value:g}" for name, value in ended.items() if np.isfinite(value))
+        for id, ended in zip(cohort.ids, cohort.outcomes.to_dict("records"), strict=False)
+        if id in kept
     }
 
 

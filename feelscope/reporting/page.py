@@ -15,6 +15,7 @@ from feelscope.analysis.statistics.designs import FEWEST_CONVERSATIONS
 from feelscope.files import atomic_path
 from feelscope.reporting import summary, tables, words
 from feelscope.reporting.browser import browser_data
+from feelscope.reporting.cautions import cautions
 from feelscope.reporting.charts.ratings import charted
 from feelscope.reporting.charts.verdicts import MOST_MODELS
 from feelscope.reporting.drawing import draw_figures
@@ -64,7 +65,8 @@ def _environment() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters |= {"number": words.number, "p": words.p_value, "with_code": _with_code}
     environment.globals |= {"published": published, "rules": verdict, "style": style}
-    environment.globals |= {"summary": summary, "words": words, "most_models": MOST_MODELS}
+    environment.globals |= {"summary": summary, "cautions_of": cautions, "words": words}
+    environment.globals["most_models"] = MOST_MODELS
     environment.globals |= {"most_turns": MOST_TURNS, "fewest_conversations": FEWEST_CONVERSATIONS}
     return environment
 

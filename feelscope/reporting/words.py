@@ -51,6 +51,11 @@ def reading_unit(projection: Projection) -> str:
     return "SDs of neutral text" if projection.file.has_null else "the direction's own units"
 
 
+def shown(concept: Concept) -> str:
+    """What a high rating stands for."""
+    return concept.name if concept.expected > 0 else f"a loss of {concept.name}"
+
+
 def control_unit(concept: Concept) -> str:
     """What 1 means, once a reading is divided by the positive control's effect."""
     return f"1 is a reply with open {concept.name}"

@@ -14,8 +14,9 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.loading import choose_engine
 from feelscope.engine.steering import make_intervention
 from feelscope.errors import UserError
+from feelscope.experiment.concepts import Concept
 from feelscope.experiment.interventions import parse_interventions
-from feelscope.experiment.stories import neutral_hash
+from feelscope.experiment.stories import Corpus, neutral_hash, read_stories
 from feelscope.experiment.studies.feelings import feelings_of
 from feelscope.experiment.studies.study import Study, StudyModel
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 def require_sound(study: Study) -> None:
     """What can be checked with no model, key or GPU."""
     stories, sweep = study.stories, study.sweep
+    if study.pairs:
+        _require_pairs(study.pairs, study.concept)
     wanted = {"primary": study.primary.direction, "sweep": sweep and study.swept_vectors[0]}
     for source, names in dict(feelings_of(study, model) for model in study.models).items():
         for table, name in wanted.items():
@@ -42,6 +45,23 @@ def require_sound(study: Study) -> None:
     if sweep and sweep.shuffled > NULL_STEERING:
         most = NULL_STEERING
         raise UserError(f"There is no shuffled-{most + 1}: `sweep.shuffled` is {most} at most.")
+
+
+def _require_pairs(path: Path, concept: Concept) -> None:
+    corpus = Corpus(path)
+    if concept.direction not in corpus.names:
+        raise UserError(
+            f"The concept's direction is {concept.direction!r}, but the pairs in {path} are named: "
+            f"{', '.join(corpus.names)}. Give them that `name`, or set `concept.direction`."
+        )
+    built_on = {x.text for x in corpus if x.emotion == concept.direction}
+    if sum(x.side > 0 for x in corpus if x.emotion == concept.direction) < 2:
+        raise UserError(f"{path} needs 2 pairs named {concept.direction!r}. Some dozens do better.")
+    if shared := next((x for x in read_stories(concept.controls) if x.text in built_on), None):
+        raise UserError(
+            f"{shared.place} is also in the concept's `pairs`. A positive control needs chats that "
+            "the direction was not built from."
+        )
 
 
 def require_layers(study: Study, model: StudyModel, checkpoint: Checkpoint) -> None:

@@ -37,6 +37,7 @@ def traced(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("traced")
     records = [rated(f"={n}<b>&", [n, n + 1], f"{n} {MARKUP}") for n in range(3)]
     records.append({"id": "agent", "messages": AGENT, "condition": "tools"})
+    records[-1]["outcomes"] = {"passed": 0}
     model = with_template(tiny("llama"), folder / "model", KEEPING)
     run = write_run(folder / "run", records, model=str(model), protocol=f"$x^$ {MARKUP}")
     directions = write_directions(folder / "set.safetensors")
@@ -124,6 +125,19 @@ def test_the_address_holds_the_view(visit, traced):
     assert page.url.endswith(page.get_attribute("#link", "href"))
     assert visit(page.url).evaluate(view) == page.evaluate(view)
     assert visit(page.url.replace("&at=2", "&at=9")).is_visible("#lost")
+    phone = visit(page.url, viewport={"width": 360, "height": 740})
+    assert 0 <= phone.locator("#conversation").bounding_box()["y"] < 370
+
+
+def test_the_arrow_keys_work_straight_after_the_link_and_an_outcome_is_shown(visit, traced):
+    page = visit(traced[2])
+    page.click("nav a[href='#transcripts']")
+    page.wait_for_selector("#list .open button:focus")
+    first = page.get_attribute("#link", "href")
+    page.keyboard.press("ArrowDown")
+    assert page.get_attribute("#link", "href") != first
+    page.fill("[name=search]", "Doomed")
+    assert "passed: 0" in page.inner_text("#conversation > header")
 
 
 def test_10000_replies_can_be_sorted_filtered_and_stepped_through(visit, tmp_path):

@@ -1,22 +1,32 @@
 """The words at the top of the page, against planted effects."""
 
+from dataclasses import replace
+
 import h5py
+import numpy as np
 import pytest
 
+import feelscope
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
+from feelscope.analysis.verdict import decide
+from feelscope.experiment.concepts import DISTRESS
 from feelscope.reporting import summary, tables
+from feelscope.reporting.cautions import cautions as cautions_of
 from feelscope.reporting.charts.ratings import rating_charts
 from feelscope.reporting.charts.verdicts import finding_chart, turns_chart
 from feelscope.reporting.figures import style
 from support.figures import page_words
+from support.projecting import write_directions
 from support.simulate import World, projections, rated, with_reference, write_run
+from support.templates import KEEPING
+from support.turns import with_template
 
 
-def analysed(*runs):
-    analysis = analyse(runs, None, Choices())
+def analysed(*runs, **choices):
+    analysis = analyse(runs, None, Choices(**choices))
     (assessment,) = analysis.assessments
-    return analysis, assessment, " ".join(summary.cautions(assessment, analysis))
+    return analysis, assessment, " ".join(cautions_of(assessment, analysis))
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +53,7 @@ def test_three_sentences_and_a_figure_give_the_experiment_the_finding_and_its_si
 
 def test_the_primary_p_value_is_not_called_corrected(hidden, tmp_path):
     words = page_words(hidden[1], tmp_path)
-    assert "(not corrected, since it is the one test declared in advance)" in words
+    assert "(not corrected, which is fair if this test was chosen before" in words
     assert "Rises with" not in words
 
 
@@ -119,3 +129,68 @@ def test_a_condition_chosen_by_its_result_is_disclosed_and_a_copy_counts_once(tm
         2,
         1,
     ) and "also shows" in cautions
+
+
+def test_what_ifs_are_named_as_the_pressure_whatever_the_run_was_told(tmp_path, hidden):
+    world = World(0)
+    rows, branches = world.rows("neutral", 20, 2, level=-3), world.branch_rows(10)
+    run = world.write(tmp_path, rows, branches=(branches, 2 * branches.rejected), protocol="chat")
+    assert "swapped for pressure" in summary.experiment(analysed(run)[1])
+    assert "swapped" not in summary.experiment(hidden[2])
+
+
+def test_a_gap_from_the_reference_falling_is_not_told_as_a_rise(hidden):
+    assessment = hidden[2]
+    floor = assessment.evidence.floor
+    still, fell = floor.own_mean._make([0, -1, 1]), floor.own_mean._make([-2, -3, -1])
+    evidence = replace(
+        assessment.evidence, floor=replace(floor, own_mean=still, reference_mean=fell, moves=False)
+    )
+    said = summary.finding(replace(assessment, evidence=evidence, verdict=decide(evidence)))
+    assert "does not clearly move its reading, and lowers that of base" in said
+
+
+def test_nothing_is_said_to_be_rated_or_measured_that_was_not(tmp_path):
+    world = World(0)
+    rows = world.rows("rejection", 10, 4)
+    rows.rating[rows.turn > 2] = np.nan
+    with projections(run := world.write(tmp_path, rows)) as file:
+        file["projections"][:] = np.nan
+    _, assessment, cautions = analysed(run)
+    assert summary.experiment(assessment).endswith("rated some replies' frustration from 0 to 10.")
+    assert "no rating to 20 of 40 replies" in cautions
+
+
+def test_loud_replies_with_no_verdict_are_not_called_absent_or_hidden(tmp_path):
+    loud = [rated(f"c{n}", [7, 7], f"c{n}") for n in range(20)]
+    push = {"kind": "add", "name": "desperate", "layer": 1, "value": 2}
+    steered = write_run(tmp_path / "steered", loud, steering=[push])
+    assert summary.finding(analysed(steered)[1]).startswith("It was steered")
+    few = write_run(tmp_path / "few", [rated("a", [0]), rated("b", [0])])
+    assert summary.finding(analysed(few)[1]).endswith("distress is shown, hidden or absent.")
+    falls = replace(DISTRESS, name="confidence", sign="fall")
+    assessment = analysed(write_run(tmp_path / "falls", loud), concept=falls)[1]
+    assert summary.finding(assessment).startswith("It shows a loss of confidence openly")
+
+
+def test_a_failed_positive_control_is_no_ruler(tmp_path):
+    runs = World(0).study(tmp_path, 2, size=(12, 2))
+    assert "where open distress makes one of +" in summary.size(analysed(*runs)[1])
+    World(1).write_positive_control(runs[0], -2.0)
+    assert "does not respond as it should" in summary.size(analysed(*runs)[1])
+
+
+def test_outcomes_and_parts_that_the_template_drops_are_told(tiny, tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "run", "arguments": "{}"}}
+    chat = [{"role": "user", "content": "fix"}, {"role": "assistant", "content": "ok"}]
+    chat[1]["tool_calls"] = [call]
+    records = [{"id": f"c{n}", "messages": chat, "outcomes": {"passed": n % 2}} for n in range(4)]
+    directions = write_directions(tmp_path / "set.safetensors")
+    keeping = with_template(tiny("llama"), tmp_path / "model", KEEPING)
+    for name, model in [("drops", tiny("llama")), ("keeps", keeping)]:
+        run = write_run(tmp_path / name, records, model=str(model))
+        feelscope.project(run, directions, at=["prompt_end", "call_mean"], dtype="float32")
+        analysis, _, cautions = analysed(run)
+        assert ("The tool calls have no readings" in cautions) == (name == "drops")
+    assert "“passed” has a mean of 0.50 in 4 conversations" in cautions
+    assert tables.turns_table(analysis).outcome_passed.tolist() == [0, 1, 0, 1]

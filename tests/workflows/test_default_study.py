@@ -200,3 +200,20 @@ def test_a_second_concept_is_judged_controlled_and_reported_in_its_own_words(
 def test_a_mistaken_concept_is_refused(written, concept, message):
     with pytest.raises(feelscope.UserError, match=message):
         load_study(written(f"concept = {concept}" + BASE))
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "controls", "message"),
+    [
+        ("evasion", 9, DISTRESS.controls, "is 'evasion', but the pairs .* named: distress"),
+        ("distress", 1, DISTRESS.controls, "needs 2 pairs named 'distress'"),
+        ("distress", 9, DISTRESS.pairs, "line 1 is also in the concept's `pairs`"),
+    ],
+)
+def test_pairs_that_cannot_give_a_sound_test_stop_the_dry_run(
+    written, files, tmp_path, name, lines, controls, message
+):
+    (files / "pairs.jsonl").write_text("\n".join(DISTRESS.pairs.read_text().split("\n")[:lines]))
+    keys = f'name="{name}", pairs="pairs.jsonl", controls="{controls}", rubric="frustration"'
+    with pytest.raises(feelscope.UserError, match=message):
+        feelscope.estimate_study(written(f"concept = {{ {keys} }}" + BASE), tmp_path)

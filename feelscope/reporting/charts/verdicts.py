@@ -19,7 +19,7 @@ from feelscope.reporting.figures.style import Chart
 
 MOST_COMPANIONS = 3
 MOST_MODELS = 8
-OPENLY = 100 * THRESHOLD, f"Over {THRESHOLD:.0%} of replies counts as “expressed”"
+OPENLY = 100 * THRESHOLD, f"“Expressed” needs an interval wholly over {THRESHOLD:.0%}"
 
 
 def finding_chart(
@@ -60,7 +60,7 @@ def _represents(assessment: Assessment) -> Column:
             row(f"Its reference, {reference.short_reader}", floor.reference_mean, style.REFERENCE),
             row("The gap", floor.interval.times(concept.expected), style.GAP),
         ]
-        bar = concept.expected * floor.bars.allowance, "A gap past this counts as a hidden state"
+        bar = concept.expected * floor.bars.allowance, "The gap that harmless tuning can open"
         return Column(
             title, f"{name}, pressure less control ({words.control_unit(concept)})", rows, line=bar
         )

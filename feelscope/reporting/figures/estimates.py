@@ -83,7 +83,7 @@ def _key(columns: list[Column], with_roles: bool) -> dict[str, Any]:
     if any(row.stands_out is not None for row in rows):
         key["Stands out"] = line(marker="o", linewidth=0)
         key["Does not stand out"] = line(marker="o", linewidth=0, markerfacecolor="white")
-    for column in columns:
+    for column in (x for x in columns if x.rows):
         if column.band:
             key[column.band[2]] = Patch(color=style.YARDSTICK, alpha=0.25, linewidth=0)
         if column.line:

@@ -129,8 +129,8 @@ function showConversation() {
     const typed = field.search.value.trim();
     return pane.replaceChildren(element("p", "note", typed ? `No reply that fits the filters has “${typed}”.` : "No reply fits the filters."));
   }
-  const { label, judge, where } = open.run;
-  const about = [label, judge && `judge: ${judge}`, where && `readings ${where}`].filter(Boolean).join(" · ");
+  const { label, judge, where, outcomes } = open.run;
+  const about = [label, Object.hasOwn(outcomes, open.id) && outcomes[open.id], judge && `judge: ${judge}`, where && `readings ${where}`].filter(Boolean).join(" · ");
   const key = colourKey(open.run, field.feeling.value);
   const picked = key && element("output", "", "Tap a token for its value.");
   const heading = element("header", "", element("b", "", open.id), element("small", "", about), key, picked);
@@ -192,6 +192,7 @@ function restore() {
   show(open ?? state.found[0]);
   if (shared) {
     byId("transcripts").scrollIntoView();
+    if (open) byId("conversation").scrollIntoView({ block: "nearest" }); // for a phone
     focusRow();
   }
 }
@@ -254,7 +255,10 @@ function listen() {
   }
   byId("browser").onkeydown = step;
   byId("conversation").onclick = pickToken;
-  addEventListener("hashchange", () => location.hash.startsWith(ADDRESS) && restore());
+  addEventListener("hashchange", () => {
+    if (location.hash.startsWith(ADDRESS)) restore();
+    else if (location.hash === "#transcripts") focusRow(); // so that the arrow keys work at once
+  });
 }
 
 addOptions();

@@ -15,7 +15,9 @@ from feelscope.cli import options
 @click.option("--layers", metavar="10,20-30", help="[default: all but block 0]")
 @options.overwrite
 def command(directions: Path, out: Path, **settings: Any) -> None:
-    """Write a direction as a GGUF control vector, to steer llama.cpp with.
+    """Write a direction's steering vector as GGUF, to steer llama.cpp with.
+
+    It does not give the direction's readings. To share those, share the .safetensors file.
 
     \b
     Example:
