@@ -45,6 +45,17 @@ def real_figures(real_savefig, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def smollm2():
+    """Cached through transformers, which also gets it from a mirror that cannot list its files."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    AutoTokenizer.from_pretrained(name)
+    AutoModelForCausalLM.from_pretrained(name)
+    return name
+
+
+@pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if GPU else "cpu")
 

@@ -52,7 +52,7 @@ def test_the_tutorial_finds_what_it_says(tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
-def test_the_notebook_prints_what_it_shows(capsys):
+def test_the_notebook_prints_what_it_shows(smollm2, capsys):
     cells = json.loads((ROOT / "examples" / "library.ipynb").read_text("utf-8"))["cells"]
     names = {}
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):

@@ -280,9 +280,8 @@ def test_chosen_layers_of_a_set_that_covers_only_some(tiny, run, tmp_path):
 
 
 @pytest.mark.hub
-def test_the_real_smollm2(run, tmp_path):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def test_the_real_smollm2(run, smollm2, tmp_path):
     records = [chat("a", "What is 4 × 39?", "It is 154.", "Wrong.", "\nSorry!!! I give up 😭 ")]
     path = write_directions(tmp_path / "real.safetensors", layers=30, hidden=576)
-    states = expected_states(model, contract_tokens(model, records))
-    assert error(run(model, records, path)["projections"], states, path) < 1e-3
+    states = expected_states(smollm2, contract_tokens(smollm2, records))
+    assert error(run(smollm2, records, path)["projections"], states, path) < 1e-3
