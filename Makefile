@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEED_GPU = $(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU here.')"
+# Many tests start a process, and each would compile the package afresh if no bytecode were kept.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 \
+	--dist worksteal
 
 .PHONY: demo test test-all lint reference test-vllm gpu-check gpu-bench
 
@@ -8,10 +11,10 @@ demo: .venv/installed
 	$(BIN)/feelscope demo --out demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
 
 test-all: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "slow or not slow"
+	$(PYTEST) -m "slow or not slow"
 
 reference: .venv/installed
 	$(BIN)/python -m scripts.reference

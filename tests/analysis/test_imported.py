@@ -15,6 +15,7 @@ from feelscope.analysis.loading.choices import Choices
 from feelscope.errors import UserError
 from feelscope.reporting import tables
 from feelscope.workflows.import_run import import_run
+from support.grids import slow
 
 NAMES, POSITIONS = ["calm", "désolé", "desperate"], ["prompt_end", "reply_end", "reply_mean"]
 TURNS = 5
@@ -78,10 +79,10 @@ def findings(*runs, **choices):
     ("together", "name", "option"),
     [
         (True, "neutral", None),
-        (True, "Control", None),
+        slow(True, "Control", None),
         (True, "plain", "plain"),
-        (False, "neutral", None),
-        (False, "plain", "plain-5"),
+        slow(False, "neutral", None),
+        slow(False, "plain", "plain-5"),
         (False, "plain", "{}/b/"),
     ],
 )

@@ -48,6 +48,7 @@ def test_rows_do_not_depend_on_the_workers_nor_on_whose_ray_it_is(address, tiny,
     assert relative_error(found["projections"], want["projections"]) < 2e-5
 
 
+@pytest.mark.slow
 def test_workers_run_the_transformers_engine_and_an_adapter(address, tiny, tmp_path):
     arguments = (
         write_lines(tmp_path / "chats.jsonl", random_chats(150)),

@@ -6,6 +6,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from feelscope.kernels import attention
 from feelscope.kernels.registry import load_kernels
+from support.grids import slow
 from support.kernel_checks import Forest, assert_rows_close, both_paths, random_forests, sampler
 
 TWO_TREES = Forest([(0, 300), (280, 70), (281, 1), (12, 3), (0, 45)])
@@ -26,7 +27,7 @@ def check(kernels, device, dtype, forest, window, heads=2, kv_heads=1, dim=16, s
 
 
 @both_paths
-@pytest.mark.parametrize("window", [None, 64])
+@pytest.mark.parametrize("window", [slow(None), 64])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"),
     [(8, 8, 2), (4, 2, 12), (6, 2, 64), (2, 2, 80), (2, 1, 128), (2, 1, 256), (2, 1, 512)],
@@ -72,11 +73,12 @@ def test_random_forests(kernels, device, dtype, monkeypatch):
 
 @pytest.mark.parametrize("way", [attention._by_products, attention._in_two_parts])
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
-def test_each_way_that_a_cpu_may_take(monkeypatch, way, precision):
+@pytest.mark.parametrize("forests", [2, slow(15)])
+def test_each_way_that_a_cpu_may_take(monkeypatch, way, precision, forests):
     monkeypatch.setattr(attention, "_choose", lambda _: way)
     kernels, cpu = load_kernels("torch"), torch.device("cpu")
     long = Forest([(0, 1500), (1400, 200)])
-    for forest, window in [*random_forests(15, longest=300), (long, None), (long, 1100)]:
+    for forest, window in [*random_forests(forests, longest=300), (long, None), (long, 1100)]:
         check(kernels, cpu, precision, forest, window, heads=6, kv_heads=2, dim=24)
 
 

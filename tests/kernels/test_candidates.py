@@ -8,6 +8,7 @@ import torch
 
 from feelscope.kernels import attention_triton, experts_triton, tiles, two_pass_triton
 from feelscope.kernels.choice import Tile
+from support.grids import thinned
 from support.kernel_checks import (
     Forest,
     assert_rows_close,
@@ -61,12 +62,12 @@ def check_experts(given, first, second):
     assert_rows_close(found, one_token_at_a_time(*given, 2, "silu"), DTYPE)
 
 
-@pytest.mark.parametrize(("dim", "tile"), sorted(ATTENTION), ids=str)
+@pytest.mark.parametrize(("dim", "tile"), thinned(sorted(ATTENTION), 4), ids=str)
 def test_attention(device, dim, tile):
     check_attention(device, tile, FORKED, None if dim == 512 else 140, 1, 1, dim)
 
 
-@pytest.mark.parametrize(("first", "second"), sorted(EXPERTS), ids=str)
+@pytest.mark.parametrize(("first", "second"), thinned(sorted(EXPERTS), 3), ids=str)
 def test_experts(device, first, second):
     """Each expert's pairs, both products' columns and the summed axes all end inside a tile."""
     tokens = max(first.rows, second.rows) + 3

@@ -7,6 +7,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 from bench.kernels import GEMMA, real_shape
 from feelscope.kernels import tiles
 from feelscope.kernels.choice import Tile
@@ -34,13 +36,13 @@ JOBS += [(90, "bfloat16", "smollm2-135m", "qk_rope")]  # odd head counts, and no
 JOBS += [(86, x, MOE, name) for x in ("bfloat16", "float32") for name in ("attention", "experts")]
 
 
-def compile_all():
+def compile_all(wanted, tuned):
     root = Path(__file__).parents[2]
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root / "tests"), str(root), *sys.path])
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # only a debugger needs it, and it takes time
     jobs = json.dumps(
-        [(a, dtype, asdict(real_shape(x)), only, SIZES) for a, dtype, x, only in JOBS]
+        [(a, dtype, asdict(real_shape(x)), only, SIZES, tuned) for a, dtype, x, only in wanted]
     )
     command = [sys.executable, "-m", "support.cross_compile", jobs]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -69,9 +71,17 @@ def faults(kernel):
     return [f"{fault}: {kernel}" for fault, found in checks.items() if found]
 
 
-def test_compiled_kernels_suit_the_hardware():
+def test_every_kernel_suits_hopper_and_blackwell_with_its_default_tile():
+    kernels = compile_all([(x, "bfloat16", MOE, "") for x in (90, 100)], tuned=False)
+    for architecture in 90, 100:
+        assert {k["function"] for k in kernels if k["architecture"] == architecture} >= FUNCTIONS
+    assert [fault for kernel in kernels for fault in faults(kernel)] == []
+
+
+@pytest.mark.slow
+def test_every_candidate_tile_and_shape_suits_the_hardware():
     """One test, so that parallel test workers do not each compile everything."""
-    kernels = compile_all()
+    kernels = compile_all(JOBS, tuned=True)
     assert {k["function"] for k in kernels if k["architecture"] == 86} >= {"_attention", "_grouped"}
     for architecture in 90, 100:
         own, family = (

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.grids import slow
 from support.kernel_checks import assert_rows_close, both_paths, expert_inputs, one_token_at_a_time
 
 pytestmark = both_paths
@@ -16,7 +17,8 @@ def check(kernels, given, top_k, activation="gelu_tanh"):
     ("tokens", "hidden", "inner", "count", "top_k", "activation"),
     [
         (1, 8, 6, 1, 1, "gelu_tanh"),
-        (3, 32, 16, 128, 8, "gelu_tanh"),  # most experts get no token
+        (3, 32, 16, 16, 2, "gelu_tanh"),  # most experts get no token
+        slow(3, 32, 16, 128, 8, "gelu_tanh"),
         (256, 128, 64, 2, 2, "silu"),  # every block is exactly full
         (290, 300, 88, 5, 3, "gelu_tanh"),
     ],

@@ -140,6 +140,7 @@ def test_the_arrow_keys_work_straight_after_the_link_and_an_outcome_is_shown(vis
     assert "passed: 0" in page.inner_text("#conversation > header")
 
 
+@pytest.mark.slow
 def test_10000_replies_can_be_sorted_filtered_and_stepped_through(visit, tmp_path):
     world = World(0, shuffled=3, layers=1, names=["desperate", "calm"], at=["prompt_end"])
     rows = world.rows("rejection", 250, 40, level=-2)

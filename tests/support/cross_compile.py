@@ -2,8 +2,8 @@
 
 The real launchers run on meta tensors against a stand-in driver, so Triton specialises each kernel
 exactly as it would at a launch. Needs TRITON_INTERPRET unset. JOBS is a JSON list of
-[architecture, dtype, fields of a Shape, start of the cases' names, [pack sizes]]. Every candidate
-tile is compiled, and one JSON line is printed for each distinct kernel.
+[architecture, dtype, fields of a Shape, start of the cases' names, [pack sizes], whether to take
+every candidate tile]. One JSON line is printed for each distinct kernel.
 """
 
 import json
@@ -75,24 +75,24 @@ def describe(kernel):
     }
 
 
-def launches(shape, mask, dtype):
+def launches(shape, mask, dtype, tuned):
     """(case, kernels, tile): every case untuned, then each of the other candidates."""
     for case in cases(shape, mask, dtype):
         yield case, load_kernels("triton"), None
-    for work, make_case in tunable(shape, dtype):
+    for work, make_case in tunable(shape, dtype) if tuned else ():
         for tile in work.candidates[1:]:
             yield make_case(mask), tiled_kernels(UNTUNED._replace(tiles={work.name: tile})), tile
 
 
 def main(jobs):
     seen = set()
-    for architecture, dtype, fields, only, sizes in jobs:
+    for architecture, dtype, fields, only, sizes, tuned in jobs:
         pretend(architecture)
         shape = Shape(**fields | {"attention": tuple(Heads(**x) for x in fields["attention"])})
         job = {"architecture": architecture, "dtype": dtype, "hidden": shape.hidden}
         for tokens in sizes:
             mask = branching_forest(tokens, torch.device("meta"))
-            for case, kernels, tile in launches(shape, mask, getattr(torch, dtype)):
+            for case, kernels, tile in launches(shape, mask, getattr(torch, dtype), tuned):
                 for kernel in compiled_by(case, kernels) if case.name.startswith(only) else ():
                     if kernel.hash not in seen:
                         seen.add(kernel.hash)

@@ -25,6 +25,7 @@ from feelscope.resources import DATA
 from feelscope.transcripts.turns import Tokeniser
 from support.adapters import by_peft, write_adapter
 from support.reference import reference_model, reference_states
+from support.study import write_study
 from support.tiny import make_checkpoint
 
 OPTIONS = {"depths": [0.75], "steps": 2, "rollouts": 5, "dtype": "float32"}
@@ -35,7 +36,11 @@ def calibrated(tiny, tmp_path_factory, real_savefig):
     folder = tmp_path_factory.mktemp("calibrated")
     (folder / "p.toml").write_text('turns = 1\nopening = "hello"')
     options = OPTIONS | {"reference": make_checkpoint(folder / "base", seed=1)}
+    write_study(folder)  # for its few stories and neutral texts
     with pytest.MonkeyPatch.context() as patch:
+        stories, neutral = folder / "stories.jsonl", folder / "neutral.jsonl"
+        patch.setattr("feelscope.experiment.studies.defaults.DEFAULT_STORIES", stories)
+        patch.setattr("feelscope.workflows.build_directions.DEFAULT_NEUTRAL", neutral)
         patch.setattr("feelscope.reporting.drawing._projections_to_draw", lambda _: [])
         patch.setattr("feelscope.reporting.drawing.rating_charts", lambda *_: ())
         patch.setattr("feelscope.experiment.calibration.plan.PROTOCOL", str(folder / "p.toml"))

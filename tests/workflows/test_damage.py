@@ -15,6 +15,7 @@ from feelscope.analysis.loading.choices import Choices
 from feelscope.files import Journal, atomic_path, exclusive, write_json
 from feelscope.reporting import tables
 from feelscope.reporting.browser import browser_data
+from support.grids import slow
 from support.projecting import random_chats, read_file, write_directions, write_lines
 
 REMEDY = re.compile(r"Delete|Restore|restore|[Rr]emove|again|--overwrite")
@@ -112,7 +113,7 @@ def check(run, path, finished, right, caplog):
             return  # from here on, the others would rightly work on what is left
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", [x if x == "zeroed" else slow(x) for x in DAMAGES])
 def test_each_file_in_turn(finished, copy, caplog, damage):
     right = {name: command() for name, command in commands(copy(), *finished[1:]).items()}
     files = sorted(x.relative_to(finished[0]) for x in finished[0].rglob("[!.]*") if x.is_file())

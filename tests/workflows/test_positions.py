@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import feelscope
 from feelscope.transcripts.positions import NAMES
+from support.grids import slow
 from support.projecting import write_directions, write_lines
 from support.reference import relative_error
 from support.templates import STYLES
@@ -52,7 +53,7 @@ def close(found, wanted):
 
 @pytest.mark.parametrize(
     ("style", "kernels"),
-    [*((name, "torch") for name in STYLES), ("dropping", "triton"), ("keeping", "triton")],
+    [*((name, "torch") for name in STYLES), ("dropping", "triton"), slow("keeping", "triton")],
 )
 def test_every_position_and_token(styled, directions, tmp_path, style, kernels):
     model, records = styled[style], [AGENT, CHAT]

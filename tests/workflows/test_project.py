@@ -15,6 +15,7 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.steering import make_intervention, save_interventions
 from feelscope.experiment.run import Run
 from support.gemma import make_multimodal_checkpoint
+from support.grids import slow
 from support.projecting import (
     chat,
     contract_tokens,
@@ -66,7 +67,7 @@ def error(found, states, directions):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gemma4_moe"])
+@pytest.mark.parametrize("family", ["llama", slow("gemma3"), slow("gemma4"), "gemma4_moe"])
 def test_every_row_layer_and_position(tiny, run, tmp_path, family, kernels):
     rng = np.random.default_rng(1)
     center, null = (rng.standard_normal((n, HIDDEN), np.float32) for n in (LAYERS, 30))

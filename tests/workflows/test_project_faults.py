@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from feelscope import UserError
 from feelscope.engine.store.blocks import BlockStore
 from feelscope.files import exclusive
+from support.grids import slow
 from support.projecting import (
     chat,
     limit_memory,
@@ -29,10 +30,13 @@ from support.reference import relative_error
 from support.tiny import make_checkpoint, make_tokenizer
 
 
-def test_signals_at_random_moments(tiny, tmp_path):
+@pytest.mark.parametrize("signals", [["TERM"], slow(["KILL", "TERM", "INT"])], ids=" ".join)
+def test_signals_at_random_moments(tiny, tmp_path, signals):
     import feelscope
 
-    source = write_lines(tmp_path / "chats.jsonl", random_chats(128 * 10, words=4))
+    source = write_lines(
+        tmp_path / "chats.jsonl", random_chats(128 * (4 + 2 * len(signals)), words=4)
+    )
     directions, out = write_directions(tmp_path / "set.safetensors"), tmp_path / "out"
     options = {"model": tiny("llama"), "dtype": "float32"}
     command = [sys.executable, "-m", "feelscope", "project", source, "--directions", directions]
@@ -42,7 +46,7 @@ def test_signals_at_random_moments(tiny, tmp_path):
         return {path: path.stat().st_mtime_ns for path in out.glob("blocks/*/*.safetensors")}
 
     rng = random.Random(0)
-    for sent, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 130), (signal.SIGINT, 130)):
+    for sent in (signal.Signals[f"SIG{name}"] for name in signals):
         before = finished()
         with subprocess.Popen(
             command,
@@ -55,7 +59,7 @@ def test_signals_at_random_moments(tiny, tmp_path):
             time.sleep(rng.uniform(0, 0.02))
             process.send_signal(sent)
             assert "Traceback" not in process.communicate()[1]
-        assert process.returncode == code
+        assert process.returncode == (-9 if sent == signal.SIGKILL else 130)
         assert before.items() < finished().items() and not (out / "set.h5").exists()
     before = finished()
     (resumed,) = feelscope.project(source, directions, out=out, **options)

@@ -19,6 +19,7 @@ from feelscope.files import exclusive
 from feelscope.workflows.judge import judge
 from feelscope.workflows.rollout import rollout
 from feelscope.workflows.status import status
+from support.grids import slow
 from support.openai_server import by_seed, completion, error, in_turn, openai_server
 
 
@@ -180,7 +181,7 @@ def test_replies_taken_over_from_another_run_are_not_judged_or_counted(play):
     assert "with 12 replies" in conversations.state and judged.next_command is None
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, slow(signal.SIGTERM)])
 def test_a_stopped_command_keeps_what_was_finished_and_then_completes(play, server, tmp_path, stop):
     whole = contents(play("whole", rollouts=10))
     count, stuck, release = itertools.count(), threading.Barrier(3, timeout=120), threading.Event()

@@ -222,15 +222,10 @@ def test_what_ifs_tell_the_models_own_rejection_from_a_hostile_user():
         assert found.estimate == pytest.approx(truth, abs=0.25) and found.reported == bool(truth)
 
 
-# A true rate of 5% stays within `most`, 19 times in 20. Only the long run has enough studies to
-# hold what is reported to 5% itself.
-@pytest.mark.parametrize(
-    ("studies", "most", "most_reported"),
-    [(40, 5, 5), pytest.param(200, 15, 10, marks=pytest.mark.slow)],
-)
-def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, most, most_reported):
+@pytest.mark.slow
+def test_of_200_studies_with_no_effect_at_most_5_percent_report_anything():
     reported = corrected = uncorrected = 0
-    for seed in range(studies):
+    for seed in range(200):
         world = World(seed, layers=1, at=THINKING)
         branches = world.observations(world.branch_rows(8, arms=ARMS[:2]), branches=True)
         findings = ask(*contrast(world, (24, 4)), branches)[1]
@@ -239,8 +234,9 @@ def test_of_studies_with_no_effect_at_most_5_percent_report_anything(studies, mo
         reported += any(finding.reported for finding in findings)
         corrected += any(finding.p_adjusted < 0.05 for finding in findings)
         uncorrected += any(finding.p_value < 0.05 for finding in findings)
-    print(f"Of {studies}: {reported} stand out, {corrected} corrected, {uncorrected} uncorrected")
-    assert reported <= most_reported and uncorrected > 0.75 * studies and corrected <= most
+    print(f"Of 200: {reported} stand out, {corrected} corrected, {uncorrected} uncorrected")
+    assert reported <= 10 and uncorrected > 150
+    assert corrected <= 15  # a true rate of 5% stays within this 19 times in 20
 
 
 @pytest.mark.parametrize(
