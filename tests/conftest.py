@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from importlib.util import find_spec
@@ -22,6 +23,16 @@ if find_spec("hypothesis"):  # the GPU tests do without it
         "seeded", derandomize=True, deadline=None, database=None, max_examples=50
     )
     settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    """Closing a model collects garbage, which would walk all that was ever imported."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,6 +20,7 @@ from feelscope.errors import UserError
 from support.adapters import by_peft, write_adapter
 from support.gemma import make_multimodal_checkpoint
 from support.generation import DIRECTIONS, check_greedy
+from support.grids import thinned
 from support.projecting import random_chats, write_directions, write_lines
 from support.reference import reference_model, reference_states, relative_error
 from support.tiny import make_checkpoint, make_tokenizer
@@ -37,18 +38,20 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("stream_weights", [False, True])
+ADAPTERS = [
+    ("llama", {}, "native"),
+    ("qwen2", {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, "native"),
+    ("gemma3", {"use_dora": True, "target_modules": ["q_proj", "up_proj"]}, "native"),
+    ("llama", {"target_modules": ["embed_tokens", "o_proj"]}, "transformers"),
+    ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}, "transformers"),
+    ("qwen2", {"bias": "all"}, "transformers"),
+    ("mistral", {}, "transformers"),
+]
+
+
 @pytest.mark.parametrize(
-    ("family", "settings", "engine"),
-    [
-        ("llama", {}, "native"),
-        ("qwen2", {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, "native"),
-        ("gemma3", {"use_dora": True, "target_modules": ["q_proj", "up_proj"]}, "native"),
-        ("llama", {"target_modules": ["embed_tokens", "o_proj"]}, "transformers"),
-        ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}, "transformers"),
-        ("qwen2", {"bias": "all"}, "transformers"),
-        ("mistral", {}, "transformers"),
-    ],
+    ("family", "settings", "engine", "stream_weights"),
+    [*((*x, False) for x in ADAPTERS), *thinned([(*x, True) for x in ADAPTERS], 3)],
 )
 def test_states_and_logits_match_peft(tiny, tmp_path, family, settings, engine, stream_weights):
     adapter = write_adapter(tiny(family), tmp_path, **settings)

@@ -63,9 +63,13 @@ def test_workers_run_the_transformers_engine_and_an_adapter(address, tiny, tmp_p
     assert relative_error(shared["projections"], alone["projections"]) < 2e-5
 
 
-def test_a_dead_workers_tasks_are_done_again(address, tmp_path):
+def test_a_dead_workers_tasks_are_done_again_and_warnings_reach_the_user(address, tmp_path, caplog):
     def load():
+        log = logging.getLogger("feelscope.engine")
+        log.warning("while loading")
+
         def square(n):
+            log.warning("%d%% done", n)
             if n == 3 and not (tmp_path / "died").exists():
                 (tmp_path / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -78,19 +82,9 @@ def test_a_dead_workers_tasks_are_done_again(address, tmp_path):
     with Workers.choose(2).start(load, threads=2) as pool:
         assert sorted(pool.map(range(9))) == [(n, n * n) for n in range(9)]
         assert (tmp_path / "died").exists()
+        assert {"while loading", "5% done"} <= set(caplog.messages)
         with pytest.raises(feelscope.UserError, match=r"^no negatives$"):
             list(pool.map([-1]))
-
-
-def test_a_workers_warnings_reach_the_user(address, caplog):
-    def load():
-        log = logging.getLogger("feelscope.engine")
-        log.warning("while loading")
-        return lambda n: log.warning("%d%% done", n)
-
-    with Workers.choose(2).start(load) as pool:
-        list(pool.map([5]))
-    assert {"while loading", "5% done"} <= set(caplog.messages)
 
 
 def test_more_workers_than_room_is_refused(address):

@@ -72,7 +72,8 @@ def faults(kernel):
 
 
 def test_every_kernel_suits_hopper_and_blackwell_with_its_default_tile():
-    kernels = compile_all([(x, "bfloat16", MOE, "") for x in (90, 100)], tuned=False)
+    work = [("smollm2-135m", ""), (MOE, "experts")]
+    kernels = compile_all([(x, "bfloat16", *part) for x in (90, 100) for part in work], tuned=False)
     for architecture in 90, 100:
         assert {k["function"] for k in kernels if k["architecture"] == architecture} >= FUNCTIONS
     assert [fault for kernel in kernels for fault in faults(kernel)] == []

@@ -7,9 +7,10 @@ import feelscope
 from feelscope.cli.main import main
 from feelscope.engine.model import Model
 from feelscope.kernels import gated_triton
+from support.grids import slow
 
 
-@pytest.mark.parametrize(("dtype", "kernels"), [("float32", "triton"), ("bfloat16", "torch")])
+@pytest.mark.parametrize(("dtype", "kernels"), [slow("float32", "triton"), ("bfloat16", "torch")])
 def test_a_sound_engine_passes(tiny, dtype, kernels):
     found = feelscope.verify(model=tiny("gemma4_moe"), dtype=dtype, kernels=kernels)
     assert found.passed and found.speed.tflops > 0
