@@ -101,7 +101,7 @@ def _seen(assessment: Assessment) -> str:
         gap, own = floor.interval.times(evidence.concept.expected), floor.own_mean
         reference = _reference(assessment)
         if not (gap.low > 0 or gap.high < 0):
-            moves = f"adds not clearly more or less to its reading than to that of {reference}"
+            moves = f"opens no clear gap between its reading and that of {reference}"
         else:  # A gap may be all the reference's doing, so the model's own move is said apart.
             moves = (
                 f"{_verb(own)} its reading, and {_verb(floor.reference_mean)} that of {reference}, "
