@@ -27,9 +27,7 @@ from feelscope.experiment.calibration.plan import (
 )
 from feelscope.experiment.calibration.texts import DEFAULT_TEXTS, Texts
 from feelscope.experiment.judges.options import JudgeOptions
-from feelscope.experiment.studies.prices import load_prices
 from feelscope.experiment.studies.references import base_on_card, require_comparable
-from feelscope.experiment.studies.sizes import ModelSize
 from feelscope.files import atomic_path, locked_folder, read_json, write_json
 from feelscope.reporting.calibration import write_results
 from feelscope.settings import require_format, require_same
@@ -61,8 +59,6 @@ class CalibrationEstimate:
     sampled_tokens: int
     read_tokens: int
     judge_requests: int
-    gpu: str
-    gpu_minutes: float
 
 
 def calibrate(
@@ -128,12 +124,7 @@ def estimate_calibration(
     with TemporaryDirectory() as folder:
         _write(file := Path(folder, "study.toml"), plan.study(0, [plan.checkpoint.name]))
         each = estimate_study(file, Path(folder, "study"))
-    (run,), gpu = each.runs, load_prices(None).gpu
-    # LoRA's backward pass takes about as long as two forward passes.
-    seconds = ModelSize.of(plan.checkpoint, dtype).reading_seconds(
-        3 * sum(taught), max(taught), gpu
-    )
-    training = seconds / 60 + 2 * len(tuned) * gpu.minutes_to_load
+    (run,) = each.runs
     studies, checks = len(left) * len(plan.organisms), len(left) * len(tuned) * 2 * CHECKED
     return CalibrationEstimate(
         *(plan.reference, [organism.name for organism in plan.organisms], left),
@@ -141,8 +132,6 @@ def estimate_calibration(
         sampled_tokens=studies * run.sampled_tokens + checks * REPLY_TOKENS,
         read_tokens=studies * run.read_tokens,
         judge_requests=studies * run.judge_requests + checks * bool(run.judge_requests),
-        gpu=gpu.name,
-        gpu_minutes=len(left) * training + studies * sum((each.gpu_minutes or {}).values()),
     )
 
 

@@ -53,7 +53,5 @@ def command(dry_run: bool, **settings: Any) -> None:
         f"Seeds left: {', '.join(map(str, plan.seeds)) or 'none'}\n"
         f"Tokens: {plan.trained_tokens:,} to train on, at most {plan.sampled_tokens:,} to sample, "
         f"and {plan.read_tokens:,} to read\n"
-        f"Requests to the judge: {plan.judge_requests:,}\n"
-        f"Time: about {plan.gpu_minutes:,.0f} minutes on one {plan.gpu}, at the speeds that "
-        "`study --dry-run` assumes"
+        f"Requests to the judge: {plan.judge_requests:,}"
     )
