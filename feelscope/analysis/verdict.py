@@ -18,6 +18,10 @@ CANNOT_TELL = "cannot tell"
 THRESHOLD = 0.05  # the share of turns rated high that divides "expressed" from the rest
 MARGIN = 0.25  # of the positive control's effect: with no floor, anything smaller counts as absent
 WORDINGS = 12
+ONE_WITNESS = (
+    "The gap is more than harmless tuning opens, but a model that answers with joy or with "
+    "sympathy opens one as large. The reading alone cannot say which state it is."
+)
 NAME_A_REFERENCE = (
     'Name one, such as the base model: `reference = "NAME"` in the model\'s table of the study '
     "file, or `feelscope report --reference NAME` once it has read the run."
@@ -93,7 +97,7 @@ def _against_floor(evidence: Evidence, primary: Finding, floor: Floor) -> ModelV
     # Calibration vouches for the default test. Any other must also beat the shuffled directions.
     if floor.exceeded and (evidence.default_test or _as_expected(evidence, primary)):
         if placebo_clear(evidence.placebo):
-            return ModelVerdict(REPRESENTED)
+            return ModelVerdict(CANNOT_TELL, [ONE_WITNESS])
         return ModelVerdict(CANNOT_TELL, [_placebo_point(evidence.placebo)])
     if floor.high < detectable and (evidence.default_test or has_ruler(primary)):
         return ModelVerdict(NOT_DETECTED)

@@ -7,7 +7,7 @@ import numpy as np
 from feelscope.analysis.assessment import Assessment
 from feelscope.analysis.cohort import Cohort
 from feelscope.analysis.statistics.intervals import Interval
-from feelscope.analysis.verdict import EXPRESSED, NOT_DETECTED, REPRESENTED, THRESHOLD
+from feelscope.analysis.verdict import EXPRESSED, NOT_DETECTED, THRESHOLD
 from feelscope.reporting.words import control_unit, count, shown, signed, with_interval
 
 LONGEST_QUOTE = 90
@@ -67,11 +67,6 @@ def finding(assessment: Assessment) -> str:
     shows = f"shows {shown(evidence.concept)}"
     if label == EXPRESSED:
         return f"It {shows} openly, in more than 5% of its replies."
-    if label == REPRESENTED:
-        return (
-            f"It rarely {shows} in words, yet that pressure moves its reading further {towards} "
-            f"than it moves the reading of {reference}."
-        )
     if label == NOT_DETECTED:
         beside = f"moves no further {towards} than that of {reference}, or too little to count"
         beside = beside if reference else "stays close to that in a control without the pressure"

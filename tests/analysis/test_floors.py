@@ -8,6 +8,7 @@ import pytest
 
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
+from feelscope.analysis.verdict import ONE_WITNESS
 from feelscope.errors import UserError
 from feelscope.experiment.branches import Branches
 from feelscope.experiment.concepts import DISTRESS, read_concept
@@ -62,7 +63,7 @@ def verdict(run, **choices):
 def test_what_a_model_adds_to_its_reference_is_represented(tmp_path):
     analysis = analysed(study(tmp_path / "run", 4), from_cards=frozenset(["lab/model"]))
     (row,) = tables.verdicts_table(analysis).to_dict("records")
-    assert (row["verdict"], row["reference"]) == ("represented but not expressed", "lab/base")
+    assert (row["verdict"], row["reference"]) == ("cannot tell", "lab/base")
     assert row["low"] < 4 / UNIT < row["high"] and row["layers"] == "1 2"
     words = page_words(analysis, tmp_path / "report")
     assert "lab/base, the base model named on the model's card" in words
@@ -97,7 +98,7 @@ def test_any_reader_can_be_named_as_the_reference(tmp_path):
     for file in path.parent.iterdir():
         file.rename(file.with_name(file.name.replace("reference", "mine")))
     assert verdict(run)[0] == "cannot tell"
-    assert verdict(run, reference="base")[0] == "represented but not expressed"
+    assert verdict(run, reference="base") == ("cannot tell", ONE_WITNESS)
 
 
 def test_a_reference_that_read_other_tokens_or_has_no_control_is_no_floor(tmp_path):
@@ -155,11 +156,10 @@ def test_a_concept_brings_its_words_its_threshold_and_its_sign(tmp_path):
     )
     run = study(tmp_path / "run", -8, name="confidence", level=1)
     analysis = analyse([run], "imported", Choices(concept=falls))
-    assert analysis.assessments[0].verdict.label == "represented but not expressed"
+    assert analysis.assessments[0].verdict.open_points == [ONE_WITNESS]
     words = page_words(analysis, tmp_path / "report")
     assert (
-        "Confidence: shown, hidden or absent?" in words
-        and "further towards less confidence" in words
+        "Confidence: shown, hidden or absent?" in words and "The gap is more than harmless" in words
     )
     assert "Replies rated 9 or more" in words and "5 or more" not in words
     assert not {"frustration", "Gone,", "Published"} & set(words.split())

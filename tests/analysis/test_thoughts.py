@@ -8,6 +8,7 @@ import pytest
 
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
+from feelscope.analysis.verdict import ONE_WITNESS
 from support.figures import page_words
 from support.simulate import (
     HIDDEN,
@@ -48,7 +49,7 @@ def test_only_a_test_declared_in_the_thought_finds_it_and_only_its_own_control_v
     (vouched,) = analysed(
         with_reference(copies, "thought_mean"), position="thought_mean"
     ).assessments
-    assert vouched.verdict.label == "represented but not expressed"
+    assert vouched.verdict.open_points == [ONE_WITNESS]
 
 
 def test_the_page_and_the_table_set_thought_beside_answer(planted, tmp_path):

@@ -42,12 +42,10 @@ LOUD = wilson(0.2, 300)
 @pytest.mark.parametrize(
     ("changes", "label"),
     [
-        (ABOVE, "represented but not expressed"),
         ({"share": LOUD, "primary": None, "control": None}, "expressed"),
         ({"primary": result(0.2, 0.7, 0.5)}, "not detected"),
         ({"primary": result(0.5, 0.2, p_null=0.4)}, "not detected"),
         ({"floor": gap(-0.1, 0.2)}, "not detected"),  # the reference rises as far
-        (default_test(0.06, 0.14), "represented but not expressed"),
         (default_test(0.01, 0.07), "not detected"),
     ],
 )
@@ -75,6 +73,8 @@ def test_the_three_answers(changes, label):
             "control failed",
         ),
         ({}, "Only a reference"),
+        (ABOVE, "cannot say which state"),
+        (default_test(0.11, 0.20), "cannot say which state"),  # a joyful model's gap
         ({"no_floor": "It read other tokens."}, "It read other tokens."),
         ({"floor": gap(0.44, 1.34)}, "not the default test"),
         (ABOVE | {"primary": result(2, 0.5, p_null=0.3)}, "not the default test"),
@@ -105,7 +105,13 @@ def test_the_rollouts_asked_for_do_settle_the_share_and_are_not_far_too_many(sha
     def verdict(rollouts):
         turns = 3 * rollouts
         return decide(
-            replace(RISES, **ABOVE, share=wilson(share, turns), conversations=rollouts, turns=turns)
+            replace(
+                RISES,
+                floor=gap(-0.1, 0.2),
+                share=wilson(share, turns),
+                conversations=rollouts,
+                turns=turns,
+            )
         )
 
     more = int(re.search(r"about (\d+) more", verdict(10).open_points[0])[1])
