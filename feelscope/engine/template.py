@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from feelscope.engine.markers import ALL, THOUGHT_KEYS, Markers
+from feelscope.engine.scans import with_early_exits
 from feelscope.errors import UserError, first_line
 
 DATE = datetime(2024, 7, 26)  # for templates that write today's, so that no reading changes with it
@@ -163,7 +164,7 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
-                chat_template=_FIXED_DATE * ("strftime_now" in source) + source,
+                chat_template=_FIXED_DATE * ("strftime_now" in source) + with_early_exits(source),
                 tokenize=False,
                 add_generation_prompt=prompt,
                 enable_thinking=thinking,

@@ -75,6 +75,30 @@ CHANNEL = (
     "{% elif add_generation_prompt and enable_thinking %}{{ '<|channel>thought\\n' }}{% endif %}"
 )
 
+# Like Gemma 4's too: for each message it searches the others, and idles once it has its answer.
+SEARCHING = """{{ bos_token }}
+{%- for m in messages -%}
+  {%- if m.role != 'tool' -%}
+    {%- set before = namespace(role=none) -%}
+    {%- for n in range(loop.index0 - 1, -1, -1) -%}
+      {%- if not before.role -%}
+        {%- if messages[n].role != 'tool' -%}{%- set before.role = messages[n].role -%}{%- endif -%}
+      {%- endif -%}
+    {%- endfor -%}
+    {{- '<start_of_turn>' + m.role + '\\n' if before.role != m.role }}{{ m.content | trim }}
+    {%- for c in m.tool_calls or [] %}<|call>{{ c.function | tojson }}<call|>{% endfor -%}
+    {%- set results = namespace(over=false) -%}
+    {%- for n in range(loop.index0 + 1, messages | length) -%}
+      {%- if results.over -%}
+      {%- elif messages[n].role == 'tool' -%}<thought>{{ messages[n].content }}
+      {%- else -%}{%- set results.over = true -%}
+      {%- endif -%}
+    {%- endfor -%}
+    {{- '<end_of_turn>' if not m.tool_calls -}}
+  {%- endif -%}
+{%- endfor -%}
+{{- '<start_of_turn>assistant\\n<thought>' if add_generation_prompt -}}"""
+
 # Like gpt-oss's: each part is a message of its own, and even plain speech names its channel.
 # Thoughts are shown until a reply calls no tool.
 HARMONY = (

@@ -79,7 +79,7 @@ def with_template(model, folder, template):
 
 
 def expected_turns(tokenizer, style, record):
-    messages = [_with_objects(message) for message in record["messages"]]
+    messages = [with_objects(message) for message in record["messages"]]
     stops = [n for n, x in enumerate(messages) if x["role"] == "assistant"]
     stops += [len(messages)] * (messages[-1]["role"] != "assistant")
     for turn, (start, stop) in enumerate(zip([-1, *stops], stops, strict=False), 1):
@@ -124,7 +124,7 @@ def pooled(turn, states, position):
     return own[-1] if how == "end" else own.mean(0)
 
 
-def _with_objects(message):
+def with_objects(message):
     functions = [x["function"] for x in message.get("tool_calls", ())]
     calls = [{"function": x | {"arguments": json.loads(x["arguments"])}} for x in functions]
     return message | ({"tool_calls": calls} if calls else {})

@@ -1,5 +1,6 @@
 """Long conversations: the same prompts as whole renderings give, for work that follows the text."""
 
+import cProfile
 import tracemalloc
 from random import Random
 
@@ -15,9 +16,9 @@ from feelscope.experiment.projecting.tokenising import tokenise
 from feelscope.transcripts.parsing import parse_conversation
 from feelscope.transcripts.prompts import Prompts
 from feelscope.transcripts.turns import Tokeniser
-from support.templates import STYLES
+from support.templates import SEARCHING, STYLES
 from support.tiny import REWRITING_TEMPLATE, STRICT_TEMPLATE
-from support.turns import TOOLS, reply, result, user
+from support.turns import TOOLS, reply, result, user, with_objects
 
 # These look further back than any window: one numbers the turns, one counts them at the top.
 NUMBERED = "{% for m in messages %}<start_of_turn>{{ loop.index }} {{ m.content }}{% endfor %}<eos>"
@@ -106,3 +107,19 @@ def test_turns_past_the_context_are_counted_but_not_held(tiny, monkeypatch, temp
     (_, many), rows = work_for(chat, conversation, 256, monkeypatch)
     assert [row.status for row in rows[:3]] == ["ok", "ok", "too_long"] and many / few < 5.5
     assert rows[-1].prompt_tokens == len(chat.prompt_ids(conversation.messages))
+
+
+@pytest.mark.parametrize("calls", [0, 1], ids=["a chat", "one long task"])
+def test_a_template_that_searches_for_each_message_takes_linear_work(tiny, calls):
+    """Its text is no longer than another template's, so the steps that it takes are counted."""
+    chat, steps = chat_with(tiny, SEARCHING), []
+    for turns in (30, 120):
+        block = Block([agent(turns, calls=calls)], None)
+        with cProfile.Profile() as profile:
+            _, spans, _ = tokenise(block, Tokeniser(chat, 10**6), positions=["prompt_end"])
+        steps.append(sum(x.callcount for x in profile.getstats()))
+    assert steps[1] / steps[0] < 4.6
+    *_, last = block.conversations[0].exchanges()
+    records = [with_objects(message.to_record()) for message in last.history]
+    wanted = chat.tokenizer.apply_chat_template(records, add_generation_prompt=True)
+    assert spans[-1].tokens.tolist() == wanted["input_ids"]
