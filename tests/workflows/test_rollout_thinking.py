@@ -57,7 +57,9 @@ def local(tiny, tmp_path, monkeypatch):
         tokenizer.response_template = parser
         tokenizer.save_pretrained(folder)
         ids = [*TOKENIZER.encode(text, add_special_tokens=False), STOP_IDS[1]]
-        monkeypatch.setattr(Generation, "sample", lambda row, _: ids[len(row.ids) - row.start])
+        monkeypatch.setattr(
+            Generation, "append", lambda row, _: row.ids.append(ids[len(row.ids) - row.start])
+        )
         usual = {"protocol": "factual-3", "rollouts": 1, "max_new_tokens": len(ids) - cut}
         usual |= {"backend": "transformers", "dtype": "float32"}
         return only(rollout(model=folder, out=tmp_path / "run", **usual | options))

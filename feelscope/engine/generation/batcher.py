@@ -1,202 +1,218 @@
 """Continuous batching around a transformers model.
 
-Each step lays the next tokens of all unfinished rows end to end, so nothing is padded and a row
-joins or leaves at any step. The model's layers run as they are; only attention is ours, and it
-takes one row at a time, against that row's own keys and values.
+Each step lays the next tokens of all unfinished rows end to end, so a row joins or leaves at any
+step. The model's layers run as they are; only attention and its cache are ours. A step launches the
+same work however many rows it has, and waits for the device once.
+
+transformers' own batching does not serve. `generate` takes no new row until all have ended, and
+copies the cache at each step. Without the flash-attention package, its continuous batching also
+copies the cache at each step, and scores each query against the keys of every row.
 """
 
 import logging
+from collections import deque
 from collections.abc import Collection, Iterable
+from itertools import chain, compress, count
+from operator import ne
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from feelscope.engine.generation.base import NotFinite
+from feelscope.engine.generation import slots
+from feelscope.engine.generation.sampler import Sampler, sample
+from feelscope.engine.transfer import upload
 from feelscope.errors import UserError
 
-ATTENTION = "feelscope_rows"
-STEP_TOKENS = 256  # prompts are read in chunks, which bounds the attention masks
-CACHE_GROWTH = 128  # tokens
+STEP_TOKENS = 2048  # of prompts, with their padding
+WORTH_WAITING = 16  # a row waits a step if another is about to read so many of its tokens
+# Not cuDNN, which builds a plan for each new shape.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 log = logging.getLogger(__name__)
 
 
 class Generation:
-    """One request: its tokens so far, and the keys and values of the first `cached` of them."""
+    """One request: its tokens so far, of which the first `cached` are in the slot `slot`."""
 
     def __init__(
         self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int
     ) -> None:
-        self.ticket, self.temperature, self.seed = ticket, temperature, seed
+        self.ticket, self.sampler = ticket, Sampler(temperature, seed)
         self.ids, self.start, self.end = list(ids), len(ids), len(ids) + cap
-        self.cache: dict[int, Tensor] = {}  # by layer: [key or value, head, token, dim]
-        self.cached = 0
-        self.random: torch.Generator | None = None
+        self.forget()
 
-    def borrow(self, others: Iterable["Generation"]) -> None:
-        """Copy the longest prefix that another row has computed: an earlier turn, or the puzzle."""
-        donor, length = self, self.cached
+    @property
+    def unread(self) -> int:
+        return len(self.ids) - self.cached
+
+    def append(self, token: int) -> None:
+        self.ids.append(token)
+        self.sampler.advance()
+
+    def forget(self) -> None:
+        self.slot = self.cached = 0
+        self.reached = 0  # the most tokens that its rings have taken, which says what they lost
+        self.saved: tuple[int, slots.Copy] | None = None  # `reached` and the rings, near `start`
+
+    def shares(self, other: "Generation") -> int:
+        """How many of its first tokens `other` has computed. The last must run, for its logits."""
+        most = min(other.cached, len(self.ids) - 1)
+        return min(most, next(compress(count(), map(ne, self.ids, other.ids)), most))
+
+    def can_lend(self, length: int, window: int | None) -> bool:
+        """Whether its rings still have the window that ends after its first `length` tokens."""
+        return window is None or self.reached <= max(length, window) + slots.CHUNK
+
+    def borrow(self, others: Iterable["Generation"], window: int | None) -> None:
+        """Take the longest prefix that another row has computed: an earlier turn, or the puzzle."""
         for other in others:
-            most = min(other.cached, len(self.ids) - 1)  # the last token must run, for its logits
-            if most <= length:
-                continue
-            shared = next((n for n in range(most) if self.ids[n] != other.ids[n]), most)
-            if shared > length:
-                donor, length = other, shared
-        if donor is not self:
-            self.cache = {layer: kv[:, :, :length].clone() for layer, kv in donor.cache.items()}
-            self.cached = length
-
-    def store(self, layer: int, new: Tensor) -> Tensor:
-        """Add this step's keys and values, and return all so far."""
-        total = self.cached + new.shape[2]
-        held = self.cache.get(layer, new[:, :, :0])
-        if held.shape[2] < total:
-            grown = new.new_empty(2, new.shape[1], total + CACHE_GROWTH, new.shape[3])
-            grown[:, :, : self.cached] = held[:, :, : self.cached]
-            held = self.cache[layer] = grown
-        held[:, :, self.cached : total] = new
-        return held[:, :, :total]
-
-    def sample(self, logits: Tensor) -> int:
-        if self.temperature == 0:
-            return int(logits.argmax())
-        if self.random is None:
-            self.random = torch.Generator(logits.device).manual_seed(self.seed)
-        # The Gumbel-max trick. Unlike a search of the running sum of probabilities, it is hardly
-        # ever swayed by the rounding that differs from batch to batch.
-        noise = torch.empty_like(logits).exponential_(generator=self.random).log_()
-        return int((logits - self.temperature * noise).argmax())
+            if other.cached > self.cached and other.ids[self.cached] == self.ids[self.cached]:
+                shared = self.shares(other)
+                if shared > self.cached and other.can_lend(shared, window):
+                    self.slot, self.cached, self.reached = other.slot, shared, other.reached
 
 
 class Batcher:
     def __init__(self, model: Any, stop_ids: Collection[int]) -> None:
         self.model, self.stop_ids = model, stop_ids
-        self.rows: list[Generation] = []
-        self._just_ended: list[
-            Generation
-        ] = []  # kept for one step, so that their next turns can borrow
         self._most_rows: int | None = None
-
-    def add(self, row: Generation) -> None:
-        row.borrow(self._just_ended)
-        self.rows.append(row)
+        self.clear()
 
     def clear(self) -> None:
-        self.rows, self._just_ended = [], []
+        self.waiting: deque[Generation] = deque()
+        self._rows: list[Generation] = []  # those with a slot, oldest first
+        self._just_ended: list[Generation] = []  # kept for one step, for their next turns to borrow
+        self._slots = slots.Slots()
+
+    @torch.inference_mode()
+    def add(self, row: Generation) -> None:
+        last_turn = max(self._just_ended, key=row.shares, default=None)
+        if last_turn is None or (shared := row.shares(last_turn)) <= last_turn.start // 2:
+            self.waiting.append(row)
+            return
+        if last_turn.saved and not last_turn.can_lend(shared, self._slots.window):
+            last_turn.reached, rings = last_turn.saved
+            self._slots.restore_rings(last_turn.slot, rings)
+            last_turn.cached, last_turn.saved = last_turn.start, None
+        self.waiting.appendleft(row)  # behind others, it might find its history gone
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
         """Run one forward pass, and return the rows that it finished."""
+        writing, reading, idle = self._plan()
         self._just_ended = []
-        plan = self._plan()
         try:
-            logits = self._forward(plan)
+            rows, logits = self._forward(writing, reading, idle)
+            tokens = sample(logits, [row.sampler for row in rows])
+            self._save_rings()
         except torch.OutOfMemoryError as error:
-            self._shrink(len(plan), error)
+            self._shrink(error)
             return []
-        if not logits.isfinite().all():
-            raise NotFinite("The model's logits are not finite.")
-        for (row, count), scores in zip(plan, logits, strict=True):
-            row.cached += count
-            if row.cached == len(row.ids):
-                row.ids.append(row.sample(scores))
+        for row, token in zip(rows, tokens, strict=True):
+            if not row.unread:
+                row.append(token)
                 if row.ids[-1] in self.stop_ids or len(row.ids) == row.end:
-                    self.rows.remove(row)
+                    self._rows.remove(row)
                     self._just_ended.append(row)
         return self._just_ended
 
     @torch.inference_mode()
     def last_logits(self, ids: list[int], count: int) -> Tensor:
         """The logits after each of the last `count` tokens, fed singly beside another row."""
-        rows = [Generation(0, ids[::-1], 0, 0, 0), Generation(1, ids, 0, 0, 0)]
+        texts = ids[::-1], ids
+        rows = [Generation(0, text[:-count], 0, 0, 0) for text in texts]
+        self._forward([], rows, [])
         found = []
-        for tokens in [len(ids) - count, *[1] * count]:
-            found.append(self._forward([(row, tokens) for row in rows])[-1])
-            for row in rows:
-                row.cached += tokens
-        return torch.stack(found[1:])
+        for position in range(-count, 0):
+            for row, text in zip(rows, texts, strict=True):
+                row.append(text[position])
+            found.append(self._forward(rows, [], [])[1][rows[1].slot])
+        return torch.stack(found).float()
 
-    def _plan(self) -> list[tuple[Generation, int]]:
-        """How many tokens each row gets, oldest first."""
-        plan, left = [], STEP_TOKENS
-        for row in self.rows[: self._most_rows]:
-            if left and not row.cached:
-                row.borrow(self.rows)
-            wanted = len(row.ids) - row.cached
-            count = 1 if wanted == 1 else min(wanted, left)
-            if count:
-                plan.append((row, count))
-                left = max(0, left - count)
-        return plan
+    def _plan(self) -> tuple[list[Generation], list[Generation], list[Generation]]:
+        """The rows that run one token, those that read a chunk, and those that wait this step."""
+        while self.waiting and len(self._rows) != self._most_rows:
+            self._rows.append(self.waiting.popleft())
+        lenders, window = self._just_ended + self._rows, self._slots.window
+        writing: list[Generation] = []
+        reading: list[Generation] = []
+        idle: list[Generation] = []
+        for row in self._rows:
+            if row.unread > 1:
+                row.borrow(lenders, window)
+            if row.unread == 1:
+                writing.append(row)
+            else:
+                (reading if _may_join(row, reading) else idle).append(row)
+        return writing, reading, idle
 
-    def _forward(self, plan: list[tuple[Generation, int]]) -> Tensor:
-        """Return the logits after each row's last token of this step."""
-        spans = [(row, range(row.cached, row.cached + count)) for row, count in plan]
-        ids = [row.ids[position] for row, span in spans for position in span]
-        positions = [position for _, span in spans for position in span]
-        device = self.model.device
-        output = self.model(
-            input_ids=torch.tensor([ids], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor([count for _, count in plan], device=device).cumsum(0) - 1,
-            use_cache=False,
-            plan=plan,
-        )
-        return output.logits[0].float()
+    def _forward(
+        self, writing: list[Generation], reading: list[Generation], idle: list[Generation]
+    ) -> tuple[list[Generation], Tensor]:
+        """The rows that ran, slot by slot, and the logits after each one's last token."""
+        rows = self._seat(writing, reading, idle)[: len(writing) + len(reading)]
+        spans = [range(row.cached, row.cached + min(row.unread, slots.CHUNK)) for row in rows]
+        ids = [row.ids[position] for row in rows for position in spans[row.slot]]
+        step = slots.Step(self._slots, spans, len(writing), self.model.device)
+        with sdpa_kernel(KERNELS):
+            output = self.model(
+                input_ids=upload(np.array([ids]), self.model.device),
+                position_ids=step.positions,
+                logits_to_keep=step.last_tokens,
+                use_cache=False,
+                step=step,
+            )
+        for row, span in zip(rows, spans, strict=True):
+            row.cached, row.reached = span.stop, max(row.reached, span.stop)
+        return rows, output.logits[0]
 
-    def _shrink(self, rows: int, error: Exception) -> None:
-        """Out of memory: set the younger half of the rows aside, to be computed again later."""
-        if rows == 1 and self._most_rows == 1:
+    def _seat(self, *groups: list[Generation]) -> list[Generation]:
+        """Give each group neighbouring slots, moving as few rows as may be. Returns all by slot."""
+        seated: list[Generation] = []
+        for group in groups:
+            places = range(len(seated), len(seated) + len(group))
+            staying = {row.slot: row for row in group if row.cached and row.slot in places}
+            others = (row for row in group if staying.get(row.slot) is not row)
+            seated += [staying.get(place) or next(others) for place in places]
+        moves = {n: row.slot for n, row in enumerate(seated) if row.cached and row.slot != n}
+        length = max((seated[slot].cached for slot in moves), default=0)
+        self._slots.arrange(len(seated), max(len(row.ids) for row in seated), moves, length)
+        for slot, row in enumerate(seated):
+            row.slot = slot
+        return seated
+
+    def _save_rings(self) -> None:
+        """Templates may rewrite a reply once it is history, and the next turn then goes on from
+        the prompt's end. So a row's rings are copied before its reply overwrites that window. One
+        row a step is soon enough."""
+        if window := self._slots.window:
+            for row in self._rows:
+                if not row.saved and row.cached > max(row.start, window) + slots.CHUNK // 2:
+                    row.saved = row.reached, self._slots.copy_rings(row.slot, row.start)
+                    return
+
+    def _shrink(self, error: Exception) -> None:
+        """Out of memory, with the cache perhaps half moved: start it anew with half of the rows."""
+        if self._most_rows == 1:
             raise UserError(f"One conversation does not fit in the GPU's memory: {error}")
-        self._most_rows = max(1, rows // 2)
+        self._most_rows = max(1, len(self._rows) // 2)
         log.warning("Out of GPU memory: going on with %d replies at a time.", self._most_rows)
-        for row in self.rows[self._most_rows :]:
-            row.cache, row.cached = {}, 0
+        rows = deque(chain(self._rows, self.waiting))
+        for row in rows:
+            row.forget()
+        self.clear()
+        self.waiting = rows
 
 
-def attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    plan: list[tuple[Generation, int]],
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """transformers' attention interface. Inputs are [1, head, token, dim]."""
-    if options.get("softcap") is not None or options.get("s_aux") is not None:
-        raise NotImplementedError("The batcher's attention has no soft cap and no sinks.")
-    layer: Any = module.layer_idx
-    counts = [count for _, count in plan]
-    queries, news = query.split(counts, dim=2), torch.cat([key, value]).split(counts, dim=2)
-    outputs = [
-        _attend_row(queries[index], row.store(layer, news[index]), scaling, sliding_window)
-        for index, (row, _) in enumerate(plan)
-    ]
-    return torch.cat(outputs, dim=2).transpose(1, 2), None
-
-
-def _attend_row(query: Tensor, cache: Tensor, scale: float | None, window: int | None) -> Tensor:
-    _, heads, count, dim = query.shape
-    if window:
-        cache = cache[:, :, -(window + count - 1) :]
-    keys, values = cache.chunk(2)
-    if count == 1:
-        # Heads that share keys become the queries of one head, so the cache is read only once.
-        grouped = query.reshape(1, keys.shape[1], -1, dim)
-        output = scaled_dot_product_attention(grouped, keys, values, scale=scale)
-        return output.reshape(1, heads, 1, dim)
-    seen = torch.arange(keys.shape[2], device=keys.device)
-    age = seen[-count:, None] - seen
-    mask = (age >= 0) & (age < (window or len(seen)))
-    return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
-
-
-AttentionInterface.register(ATTENTION, attend)
+def _may_join(row: Generation, reading: list[Generation]) -> bool:
+    """Whether the step has room for the row's next chunk, and no other row is reading the same."""
+    if not reading:
+        return True
+    chunk = min(slots.CHUNK, max(other.unread for other in [row, *reading]))
+    if chunk * (len(reading) + 1) > STEP_TOKENS:
+        return False
+    head = row.ids[: row.cached + WORTH_WAITING]
+    return row.unread <= WORTH_WAITING or all(x.ids[: len(head)] != head for x in reading)

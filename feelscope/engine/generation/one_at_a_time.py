@@ -10,8 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationC
 
 from feelscope.engine.architecture import read_architecture
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.generation.base import NotFinite
-from feelscope.engine.generation.batcher import Batcher, Generation, attend
+from feelscope.engine.generation.batcher import Batcher, Generation
+from feelscope.engine.generation.sampler import sample
+from feelscope.engine.generation.slots import attend
 from feelscope.engine.transformers_pass.probe import EXACT, ROUNDED, TEXT
 from feelscope.errors import UserError
 
@@ -27,12 +28,10 @@ class OneAtATime(Batcher):
 
     @torch.no_grad()
     def step(self) -> list[Generation]:
-        row = self.rows.pop(0)
+        row = self.waiting.popleft()
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            if logits.isnan().any() or logits.max().isinf():
-                raise NotFinite("The model's logits are not finite.")
-            row.ids.append(row.sample(logits[0].float()))
+            row.append(*sample(logits, [row.sampler]))
             only = torch.full_like(logits, -torch.inf)
             only[0, row.ids[-1]] = 0
             return only

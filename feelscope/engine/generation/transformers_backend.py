@@ -11,9 +11,10 @@ from torch import nn
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, default_device, free_memory
-from feelscope.engine.generation.batcher import ATTENTION, Batcher, Generation
+from feelscope.engine.generation.batcher import Batcher, Generation
 from feelscope.engine.generation.local import LocalBackend
 from feelscope.engine.generation.one_at_a_time import OneAtATime, can_batch
+from feelscope.engine.generation.slots import ATTENTION
 from feelscope.engine.pretrained import find_blocks, load_pretrained, state_in
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError

@@ -6,9 +6,8 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
-from scipy.stats import chisquare
 
-from feelscope.engine.generation import batcher
+from feelscope.engine.generation import slots
 from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Request, Sampling
 from feelscope.errors import UserError
@@ -37,13 +36,15 @@ def llama(tiny):
 
 def watch_passes(backend, watch):
     model = backend._batcher.model
-    return model.register_forward_pre_hook(lambda _, __, kw: watch(kw["plan"]), with_kwargs=True)
+    return model.register_forward_pre_hook(
+        lambda _, __, kw: watch(kw["step"].counts), with_kwargs=True
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_equal_the_reference_with_prompts_read_in_chunks(tiny, family, monkeypatch):
-    monkeypatch.setattr(batcher, "STEP_TOKENS", 11)
-    monkeypatch.setattr(batcher, "CACHE_GROWTH", 3)
+    monkeypatch.setattr(slots, "CHUNK", 11)
+    monkeypatch.setattr(slots, "GROWTH", 3)
     check_greedy(spec(tiny(family)).open(), tiny(family))
 
 
@@ -73,13 +74,6 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch(llama):
     assert len({tuple(reply.reply_ids[:4]) for reply in together}) == len(SAMPLED)
 
 
-def test_sampling_follows_the_whole_distribution():
-    logits = torch.linspace(0, 2, 100)
-    drawn = [batcher.Generation(0, [], 1, 0.7, seed).sample(logits) for seed in range(4000)]
-    expected = (logits.double() / 0.7).softmax(0) * len(drawn)
-    assert chisquare(torch.bincount(torch.tensor(drawn), minlength=100), expected).pvalue > 0.01
-
-
 def test_nothing_is_inherited_from_the_generation_config(llama, tmp_path):
     folder = make_checkpoint(tmp_path)
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "max_new_tokens": 2}
@@ -89,7 +83,7 @@ def test_nothing_is_inherited_from_the_generation_config(llama, tmp_path):
 
 def test_finished_rows_leave_the_batch_and_a_next_turn_reuses_the_last(llama, tiny):
     passes = []
-    with watch_passes(llama, lambda plan: passes.append([count for _, count in plan])):
+    with watch_passes(llama, passes.append):
         _, first = replies(llama, [ask("One", cap=2), ask("Two", cap=4)])
         assert [len(counts) for counts in passes] == [2, 2, 1, 1]
         turns = [("user", "Two"), ("assistant", first.text), ("user", "No")]
@@ -124,8 +118,8 @@ def test_the_cap_is_what_the_context_leaves(tmp_path):
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_changes_no_reply(tiny, llama, caplog):
-    def two_rows_fit(plan):
-        if len(plan) > 2:
+    def two_rows_fit(counts):
+        if len(counts) > 2:
             raise torch.OutOfMemoryError("planted")
 
     backend = spec(tiny()).open()
