@@ -1,9 +1,8 @@
 """A model's files, from a folder or the Hub. The weights are fetched only when asked for."""
 
 import hashlib
-import sys
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,16 +11,17 @@ from typing import Any
 from feelscope.engine.adapter import CONFIG as ADAPTER_CONFIG
 from feelscope.engine.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from feelscope.engine.adapter import Adapter
+from feelscope.engine.hub import CARD, INDEX, HubFiles
 from feelscope.engine.identity import LOCAL, canonical_name
 from feelscope.errors import UserError, first_line
 from feelscope.files import read_json
 
-INDEX, CARD = "model.safetensors.index.json", "README.md"
-SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
-WEIGHT_FILES = [INDEX, "model*.safetensors"]
+WEIGHTS, TOKENIZERS = "model.safetensors", ("tokenizer.json", "tokenizer.model", "vocab.json")
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 STREAM_KEYS = ("hc_mult", "hc_count", "altup_num_inputs")
 UNSTATED_CONTEXT = 131_072  # a recurrent model, or one with ALiBi, has no limit of its own
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -42,7 +42,7 @@ class Checkpoint:
         self.is_local = Path(self.name).is_dir()
         self._own = self._base = _Files(self.name, own_revision or None)
         if (self._own.folder / ADAPTER_CONFIG).is_file():
-            self._own.fetch([ADAPTER_WEIGHTS])
+            self._own.require([ADAPTER_WEIGHTS])
             self.adapter = Adapter(self.name, self._own.folder)
             if not self._own.has_weights():
                 self._base = _base_of(self.adapter, base_revision)
@@ -99,7 +99,9 @@ class Checkpoint:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         # With no files at all, transformers makes up an empty tokenizer and says nothing.
-        if not (folder := self._first_with("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not self._first_with(*TOKENIZERS):
+            self._base.require(["tokenizer.json"])
+        if not (folder := self._first_with(*TOKENIZERS)):
             raise UserError(f"{self.name} has no tokenizer.json.")
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -138,12 +140,24 @@ class Checkpoint:
         listed += [getattr(x, "eos_token_id", None) for x in (self.config, self.tokenizer)]
         return token_ids(listed)
 
+    def weight_names(self) -> list[str]:
+        """The base's safetensors files, which need not be downloaded yet."""
+        if self._base.has(WEIGHTS):
+            return [WEIGHTS]
+        if not (self.folder / INDEX).is_file():
+            self._base.require([WEIGHTS, INDEX])  # to say why, if the Hub is out of reach
+        if not (self.folder / INDEX).is_file():
+            return [WEIGHTS]
+        return sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))
+
+    def bytes_to_download(self) -> int:
+        """Of the weights that are not cached. It is refused as downloading them would be."""
+        return self._base.hub.bytes_to_fetch(self.weight_names()) if self._base.hub else 0
+
     def weight_files(self) -> list[Path]:
         """The base's safetensors files, downloaded into `folder` if need be."""
-        self._base.fetch(WEIGHT_FILES)
-        names = ["model.safetensors"]
-        if not (self.folder / names[0]).is_file() and (self.folder / INDEX).is_file():
-            names = sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))
+        names = self.weight_names()
+        self._base.require(names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise UserError(
@@ -158,7 +172,10 @@ class Checkpoint:
 
     def card(self) -> Path | None:
         """Its README.md, which on the Hub says what it was made from."""
-        self._own.fetch([CARD])
+        try:
+            self._own.require([CARD])
+        except UserError as error:  # transformers does not cache it
+            log.warning("%s", error)
         return path if (path := self._own.folder / CARD).is_file() else None
 
     def _borrow(self, lender: "Checkpoint") -> None:
@@ -195,22 +212,25 @@ class _Files:
     """One folder, or one commit on the Hub."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self._on_hub = name, not Path(name).is_dir()
-        self.folder = _download(name, revision, SMALL_FILES) if self._on_hub else Path(name)
+        is_folder = Path(name).is_dir()
+        if not is_folder and (name.startswith(("/", ".", "~")) or Path(name).exists()):
+            raise UserError(f"There is no model folder at {name}.")
+        self.name, self.hub = name, None if is_folder else HubFiles(name, revision)
+        self.folder = self.hub.folder if self.hub else Path(name)
 
-    def fetch(self, patterns: list[str]) -> None:
-        if self._on_hub:
-            _download(self.name, self.folder.name, patterns)
+    def require(self, names: Sequence[str]) -> None:
+        if self.hub:
+            self.hub.require(names)
+
+    def has(self, name: str) -> bool:
+        return self.hub.has(name) if self.hub else (self.folder / name).is_file()
 
     def has_weights(self) -> bool:
         """Some trainers leave a config.json beside an adapter, and no weights."""
-        if not (self.folder / "config.json").is_file():
-            return False
-        self.fetch(WEIGHT_FILES)
-        return any((self.folder / name).is_file() for name in ("model.safetensors", INDEX))
+        return (self.folder / "config.json").is_file() and (self.has(INDEX) or self.has(WEIGHTS))
 
     def revision(self, files: Callable[[], list[Path]]) -> str:
-        return self.folder.name if self._on_hub else LOCAL + _fingerprint(files())
+        return self.folder.name if self.hub else LOCAL + _fingerprint(files())
 
 
 def _base_of(adapter: Adapter, revision: str) -> _Files:
@@ -252,29 +272,6 @@ def require_spaces(tokenizer: Any, model: str) -> Any:
             "its tokenizer_config.json against its tokenizer.json."
         )
     return tokenizer
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    if str(name).startswith(("/", ".", "~")) or Path(name).exists():
-        raise UserError(f"There is no model folder at {name}.")
-    try:
-        with (
-            nullcontext() if sys.stderr.isatty() and INDEX in patterns else disable_progress_bars()
-        ):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError as error:
-        raise UserError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from error
-    except Exception as error:  # the Hub's, the network's and the disk's
-        pinned = f" at revision {revision}" if revision else ""
-        raise UserError(
-            f"Cannot download the model {name}{pinned}, and it is not a folder: {first_line(error)}"
-        ) from error
 
 
 def _fingerprint(paths: list[Path], samples: int = 512, size: int = 4096) -> str:

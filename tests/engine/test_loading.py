@@ -138,23 +138,6 @@ def test_a_checkpoints_own_code_is_never_run(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_gated_model_says_how_to_get_access(monkeypatch):
-    from huggingface_hub import errors
-
-    def refuse(*_, **__):
-        raise errors.GatedRepoError.__new__(errors.GatedRepoError)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(UserError, match=r"huggingface.co/google/gemma-3-27b-it.*HF_TOKEN"):
-        Checkpoint("google/gemma-3-27b-it")
-
-
-def test_a_pinned_revision_that_cannot_be_fetched_is_named(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match=r"org/model at revision f{40}"):
-        Checkpoint("org/model", "f" * 40)
-
-
 def test_formats_that_would_give_wrong_numbers_are_refused(monkeypatch):
     with pytest.raises(UserError, match="overflow"):
         choose_dtype("float16")
