@@ -32,20 +32,34 @@ def branch(
     if concept is not None:
         tested = load_concept(concept)
         arms, reply = arms or tested.tested_arms, tested.reply if reply is None else reply
-    stored = Run(run)
+    branches = branches_of(arms, after, reply, only)
+    rows = add_branches(Run(run), branches, overwrite)
+    if missing := [x for x in branches.only or () if x not in rows]:  # the run may yet grow
+        log.warning("%s has no conversation with the id %s.", run, " or ".join(missing))
+    return sum(rows.values())
+
+
+def branches_of(
+    arms: str | Path | dict[str, list[str]] | None,
+    after: int | Iterable[int] | None,
+    reply: str | None,
+    only: str | Iterable[str] | None,
+) -> Branches:
     turns = [after] if isinstance(after, int) else sorted({*(after or ())})
     ids = [only] if isinstance(only, str) else sorted({*(only or ())})
     if reply is not None and not reply.strip():
         raise UserError("The fixed reply is blank. Give some text, or leave it out.")
     wordings = arms if isinstance(arms, dict) else read_arms(Path(arms or DEFAULT_ARMS))
-    branches = Branches(wordings, turns or None, reply and reply.strip(), ids or None)
-    rows = {each.id: sum(1 for _ in branches.exchanges(each)) for each in stored.conversations()}
+    return Branches(wordings, turns or None, reply and reply.strip(), ids or None)
+
+
+def add_branches(run: Run, branches: Branches, overwrite: bool = False) -> dict[str, int]:
+    """Returns how many rows each conversation gains."""
+    rows = {each.id: sum(1 for _ in branches.exchanges(each)) for each in run.conversations()}
     if not any(rows.values()):
-        among = " in those conversations" if ids else ""
-        raise UserError(f"{run} has no reply to branch after{among}. Turns count from 1.")
-    if not overwrite and (earlier := stored_branches(stored)):
-        require_same(vars(earlier), vars(branches), stored.branches_path)
-    if missing := [x for x in ids if x not in rows]:  # no error, since the run may yet grow
-        log.warning("%s has no conversation with the id %s.", run, " or ".join(missing))
-    write_json(stored.branches_path, branches.settings)
-    return sum(rows.values())
+        among = " in those conversations" if branches.only else ""
+        raise UserError(f"{run.folder} has no reply to branch after{among}. Turns count from 1.")
+    if not overwrite and (earlier := stored_branches(run)):
+        require_same(vars(earlier), vars(branches), run.branches_path)
+    write_json(run.branches_path, branches.settings)
+    return rows

@@ -23,6 +23,7 @@ class Choices:
     from_cards: frozenset[str] = frozenset()  # the models whose reference is the one on their card
     calibrations: tuple[Path, ...] = ()
     accept_offline: bool = False
+    pilot_of: int | None = None  # the conversations of the study that these runs are a pilot of
 
     @property
     def primary_names(self) -> list[str]:

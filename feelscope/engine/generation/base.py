@@ -7,7 +7,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -76,6 +76,12 @@ class Reply:
     calls: tuple[ToolCall, ...] = ()
     said: str | None = None  # what is left of `text`, if those two were taken out of it
     opened: bool = False  # the prompt began a thought, which `text` carries on
+    billed: tuple[int, int] | None = field(default=None, compare=False)  # tokens in and out
+
+
+def read_billed(sent: object, received: object) -> tuple[int, int] | None:
+    """Not every server says what it has counted."""
+    return (sent, received) if isinstance(sent, int) and isinstance(received, int) else None
 
 
 def read_calls(calls: Iterable[Any]) -> tuple[ToolCall, ...]:

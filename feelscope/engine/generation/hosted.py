@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+import time
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from feelscope.engine.generation.base import Backend, Failure, Outcome, Reply, Request
 from feelscope.engine.generation.server_errors import Busy, Glitch
@@ -29,6 +30,14 @@ ROOM, MORE_ROOM = 4096, 16384
 BYTES_PER_TOKEN = 4  # of prose
 
 
+class Answered(NamedTuple):
+    model: str
+    request: Request
+    reply: Reply
+    seconds: float  # with its retries, and its waits at a rate limit
+    at_once: int  # requests that were under way or waiting as it ended
+
+
 class HostedBackend(Backend):
     """Sends each request from a thread of its own, `concurrency` at a time at the most.
 
@@ -36,6 +45,8 @@ class HostedBackend(Backend):
     so `collect` hands them over before it raises the error.
     """
 
+    _watchers: ClassVar[list[Callable[[Answered], None]]] = []
+    model: str
     thinks = False
     """Whether the model is known to think before it answers."""
 
@@ -47,6 +58,17 @@ class HostedBackend(Backend):
         self._running = self._failures = 0
         self._doubted: set[int] = set()  # tickets
         self._fatal: Exception | None = None
+        self._opened: float | None = None if first_alone else 0.0  # when the others could follow
+
+    @classmethod
+    @contextmanager
+    def watched_by(cls, watcher: Callable[[Answered], None]) -> Iterator[None]:
+        """Meanwhile it is told of every reply to every client, in that request's thread."""
+        cls._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            cls._watchers.remove(watcher)
 
     @abstractmethod
     def _ask(self, request: Request, more_room: bool) -> Outcome:
@@ -126,14 +148,20 @@ class HostedBackend(Backend):
         self.window.close()
 
     def _work(self, ticket: int, number: int, request: Request) -> None:
-        outcome = None
+        outcome, submitted = None, time.monotonic()
         try:
             self.window.enter(number)
             outcome = self._answer(number, request)
+            seconds = time.monotonic() - max(submitted, self._opened or 0)
+            if isinstance(outcome, Reply):
+                for watcher in self._watchers:
+                    watcher(Answered(self.model, request, outcome, seconds, self._running))
         except Closed:
             pass
         except Exception as error:  # raised again by collect
             self._give_up(error)
+        if self._opened is None:
+            self._opened = time.monotonic()
         self.window.leave(number, answered=isinstance(outcome, Reply))
         self._ended.put((ticket, outcome))
 

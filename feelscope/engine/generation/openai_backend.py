@@ -9,7 +9,15 @@ from urllib.parse import urlsplit
 
 import openai
 
-from feelscope.engine.generation.base import Failure, Outcome, Reply, Request, encodable, read_calls
+from feelscope.engine.generation.base import (
+    Failure,
+    Outcome,
+    Reply,
+    Request,
+    encodable,
+    read_billed,
+    read_calls,
+)
 from feelscope.engine.generation.hosted import RETRIES, HostedBackend
 from feelscope.engine.generation.server_errors import (
     BUSY,
@@ -228,7 +236,12 @@ def _read_reply(body: Any) -> Reply:
     given = (message.get(key) for key in THOUGHT_KEYS)
     thought = encodable(next((x for x in given if isinstance(x, str) and x.strip()), ""))
     provider = body["provider"] if isinstance(body.get("provider"), str) else None
-    return Reply(encodable(text), finish in CUT, provider=provider, thought=thought, calls=calls)
+    usage = body["usage"] if isinstance(body.get("usage"), dict) else {}
+    billed = read_billed(usage.get("prompt_tokens"), usage.get("completion_tokens"))
+    cut = finish in CUT
+    return Reply(
+        encodable(text), cut, provider=provider, thought=thought, calls=calls, billed=billed
+    )
 
 
 def _shows_thought(body: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import anthropic
 
-from feelscope.engine.generation.base import Failure, Outcome, Reply, Request
+from feelscope.engine.generation.base import Failure, Outcome, Reply, Request, read_billed
 from feelscope.engine.generation.hosted import RETRIES, HostedBackend
 from feelscope.engine.generation.server_errors import (
     BUSY,
@@ -28,6 +28,7 @@ JUNK = (ValueError, TypeError, AttributeError)
 _NOT_UNDERSTOOD = Failure("The API's answer was not in its documented form.")
 _NO_CREDIT = re.compile(r"billing_error|credit balance|(usage|spend)[ _]limit", re.IGNORECASE)
 _CUT_SHORT = ("max_tokens", "refusal", "model_context_window_exceeded")
+_COUNTS = ("input_tokens", "output_tokens")
 _AT_THE_CAP = "[stop reason: max_tokens]"
 
 
@@ -78,10 +79,11 @@ class Claude(HostedBackend):
         except JUNK:
             return _NOT_UNDERSTOOD
         self.thinks |= thought
+        billed = read_billed(*(getattr(message.usage, x, None) for x in _COUNTS))
         if message.stop_reason == "end_turn":
-            return Reply(text, cut=False)
+            return Reply(text, cut=False, billed=billed)
         if message.stop_reason in _CUT_SHORT:
-            return Reply(f"[stop reason: {message.stop_reason}] {text}", cut=True)
+            return Reply(f"[stop reason: {message.stop_reason}] {text}", cut=True, billed=billed)
         return Failure(f"The answer ended with {message.stop_reason or 'no reason given'}.")
 
     def cut_by_thinking(self, request: Request, outcome: Outcome) -> bool:
