@@ -15,6 +15,7 @@ from feelscope.engine.steering import Intervention
 from feelscope.engine.transfer import upload
 from feelscope.engine.weights import ExpertWeights, LayerWeights, Weights
 from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.norm import Branches
 from feelscope.kernels.registry import Kernels
 from feelscope.kernels.widening import linear
 
@@ -110,13 +111,12 @@ class Model(ForwardPass):
         """Add attention's and the MLP's outputs to `state`; `normed` gets the next input."""
         update = product(mixed, layer.output)
         self._add(state, update, layer.attention_output_gain, layer.mlp_input_gain, normed)
-        update = self.kernels.gated(product(normed, layer.gate_up), self.architecture.activation)
+        update = self.kernels.gate_up(normed, layer.gate_up, self.architecture.activation, product)
         update = product(update, layer.down)
-        if layer.experts:
-            update = self._add_experts(state, update, layer.experts)
-        self._add(state, update, layer.mlp_output_gain, next_gain, normed, layer.scalar)
+        whole = self._with_experts(state, update, layer.experts) if layer.experts else update
+        self._add(state, whole, layer.mlp_output_gain, next_gain, normed, layer.scalar)
 
-    def _add_experts(self, state: Tensor, dense: Tensor, weights: ExpertWeights) -> Tensor:
+    def _with_experts(self, state: Tensor, dense: Tensor, weights: ExpertWeights) -> Branches:
         assert self.architecture.experts
         sparse = self.kernels.experts(
             self._norm(state, weights.input_gain),
@@ -127,9 +127,7 @@ class Model(ForwardPass):
             top_k=self.architecture.experts.top_k,
             activation=self.architecture.activation,
         )
-        total = self._norm(dense, weights.dense_output_gain)
-        self._add(total, sparse, weights.output_gain)
-        return total
+        return Branches(dense, weights.dense_output_gain, sparse, weights.output_gain)
 
     def _steer(
         self, state: Tensor, normed: Tensor, steering: list[Intervention], next_gain: Tensor | None
@@ -142,7 +140,7 @@ class Model(ForwardPass):
     def _add(
         self,
         state: Tensor,
-        update: Tensor,
+        update: Tensor | Branches,
         update_gain: Tensor | None,
         gain: Tensor | None = None,
         out: Tensor | None = None,

@@ -88,7 +88,7 @@ def check_readers(
             device,
             dtype,
             shape if device.type == "cuda" else SMALL,
-            only=("attention", "pool", "project"),
+            only=("attention", "pool", "project", "trace"),
         )
 
 

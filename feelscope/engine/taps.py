@@ -10,8 +10,6 @@ from feelscope.engine.directions import Directions
 from feelscope.engine.store.blocks import state_name
 from feelscope.kernels.registry import Kernels
 
-TRACE_ROWS = 8192  # tokens widened to float32 at a time
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -43,7 +41,7 @@ class DeviceDirections:
         self.null = (
             None if directions.null is None else torch.tensor(directions.null, device=device)
         )
-        self._project = kernels.project
+        self._kernels = kernels
         self._at = {
             layer: [torch.tensor(array, device=device) for array in directions.at(layer)]
             for layer in directions.layer_numbers
@@ -51,7 +49,12 @@ class DeviceDirections:
 
     def read(self, pooled: Tensor, layer: int, directions: Tensor | None = None) -> Tensor:
         own, center = self._at[layer]
-        return self._project(pooled, center, own if directions is None else directions)
+        return self._kernels.project(pooled, center, own if directions is None else directions)
+
+    def trace(self, states: Tensor, rows: Tensor, layer: int, out: Tensor, slots: Tensor) -> None:
+        """Write the readings of states[rows] to out[slots]."""
+        own, center = self._at[layer]
+        self._kernels.trace(states, rows, center, own, out, slots)
 
 
 class ProjectionTap:
@@ -110,11 +113,8 @@ class TokenTap:
     def see(self, sample: Sample) -> None:
         assert sample.states is not None
         assert sample.token_rows is not None and sample.token_slots is not None
-        column = self.layers.index(sample.layer)
-        for start in range(0, len(sample.token_rows), TRACE_ROWS):
-            part = slice(start, start + TRACE_ROWS)
-            states = sample.states[sample.token_rows[part]].float()
-            self._values[sample.token_slots[part], column] = self._probe.read(states, sample.layer)
+        out = self._values[:, self.layers.index(sample.layer)]
+        self._probe.trace(sample.states, sample.token_rows, sample.layer, out, sample.token_slots)
 
     def arrays(self) -> dict[str, Tensor]:
         return {"tokens": self._values}

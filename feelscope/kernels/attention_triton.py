@@ -22,7 +22,8 @@ from feelscope.kernels.common_triton import (
     visible,
 )
 from feelscope.kernels.mask import ForestMask
-from feelscope.kernels.tiles import attention_work, padded_dim
+from feelscope.kernels.sequences import attend_by_sequence, plan_sequences
+from feelscope.kernels.tiles import CUDNN, attention_work, padded_dim, unbranched_work
 from feelscope.kernels.two_pass_triton import attend_in_two_passes
 
 
@@ -119,6 +120,11 @@ def attention(
     tokens, heads, dim = q.shape
     kv_heads, padded = k.shape[1], padded_dim(dim)
     strides = row_stride(q), row_stride(k), row_stride(v)
+    by_cudnn = (
+        window is None and unbranched_work(heads, kv_heads, dim, q.dtype).tile(tiles) == CUDNN
+    )
+    if by_cudnn and (sequences := mask.plan(plan_sequences)):
+        return attend_by_sequence(q, k, v, sequences, scale)
     scale *= math.log2(math.e)
     tile = attention_work(heads, kv_heads, dim, window, q.dtype).tile(tiles, can_describe(q, k, v))
     if tile.two_pass:

@@ -1,7 +1,7 @@
 """Seeded calls of every kernel at a model's sizes, for the self-check and the benchmark."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from feelscope.kernels.mask import ForestMask
+from feelscope.kernels.norm import Branches
 from feelscope.kernels.registry import Kernels
 
 _EPS = 1e-6
@@ -72,6 +73,15 @@ def branching_forest(tokens: int, device: torch.device, tree: int = 8192) -> For
     return ForestMask(depth, end, device)
 
 
+def two_sequences(tokens: int, device: torch.device) -> ForestMask:
+    """Two conversations of unequal length, with a short opening in common."""
+    first, shared = tokens * 29 // 64, tokens // 256
+    depth = np.r_[:first, shared : shared + tokens - first]
+    end = np.full(tokens, tokens)
+    end[shared:first] = first
+    return ForestMask(depth, end, device)
+
+
 class _Normal:
     """Random tensors on a device. The global random state is left alone."""
 
@@ -95,12 +105,38 @@ def attention_case(kind: Heads, mask: ForestMask, dtype: torch.dtype) -> Case:
     return Case("attention", str(kind), (*parts, mask), options)
 
 
+def unbranched_case(kind: Heads, mask: ForestMask, dtype: torch.dtype) -> Case:
+    """On a pack of the same size that has only two sequences."""
+    case = attention_case(kind, two_sequences(len(mask), mask.device), dtype)
+    return replace(case, variant=f"{kind}, unbranched")
+
+
+def gate_up_case(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Case:
+    normal = _Normal(mask.device, dtype)
+    weight = normal(2 * shape.mlp, shape.hidden).mul_(shape.hidden**-0.5)
+    return Case("gate_up", "", (normal(len(mask), shape.hidden), weight.T, shape.activation))
+
+
+def trace_case(hidden: int, mask: ForestMask, dtype: torch.dtype) -> Case:
+    """Every token in reverse, with one huge coordinate as Gemma has."""
+    normal, tokens = _Normal(mask.device, dtype), len(mask)
+    states, center = normal(tokens, hidden), normal.wide(hidden)
+    states[:, 0] = center[0] = 2**17
+    slots = np.arange(tokens)
+    rows, out = mask.upload(slots[::-1].astype(np.int32)), normal.wide(tokens, 171)
+    return Case(
+        "trace", "", (states, rows, center, normal.wide(171, hidden), out, mask.upload(slots))
+    )
+
+
 def experts_case(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Case:
     normal = _Normal(mask.device, dtype)
     tokens, hidden, count = len(mask), shape.hidden, shape.experts
     gate_up = normal(count, 2 * shape.expert_width, hidden).mul_(hidden**-0.5)
     down = normal(count, hidden, shape.expert_width)
-    routed = (normal(tokens, hidden), normal(tokens, count), normal.wide(count), gate_up, down)
+    logits = normal(tokens, count)
+    logits[:, count // 2] -= 100  # a real pack may leave an expert without tokens too
+    routed = (normal(tokens, hidden), logits, normal.wide(count), gate_up, down)
     return Case("experts", "", routed, {"top_k": shape.top_k, "activation": shape.activation})
 
 
@@ -117,7 +153,12 @@ def cases(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Case]:
     ):
         options = {"update_gain": update_gain, "scale": 0.75, "gain": gain, "eps": _EPS}
         yield Case("add_norm", variant, (normal(tokens, hidden), normal(tokens, hidden)), options)
+    if shape.experts:
+        both = Branches(normal(tokens, hidden), wide(hidden), normal(tokens, hidden), wide(hidden))
+        options = {"update_gain": wide(hidden), "scale": 0.75, "gain": wide(hidden), "eps": _EPS}
+        yield Case("add_norm", "of two branches", (normal(tokens, hidden), both), options)
     yield Case("gated", "", (normal(tokens, 2 * shape.mlp), shape.activation))
+    yield gate_up_case(shape, mask, dtype)
 
     for kind in shape.attention:
         slots = kind.heads + kind.kv_heads * (1 if kind.v_is_k else 2)
@@ -138,3 +179,4 @@ def cases(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Case]:
     index = np.arange(tokens, dtype=np.int32)
     yield Case("pool", "", (normal(tokens, hidden), mask.upload(index), mask.upload(offsets)))
     yield Case("project", "", (wide(len(offsets) - 1, hidden), wide(hidden), wide(171, hidden)))
+    yield trace_case(hidden, mask, dtype)

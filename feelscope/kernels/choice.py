@@ -8,7 +8,10 @@ FUSED = {"enable_fp_fusion": True}
 
 
 class Tile(NamedTuple):
-    """A program makes rows × columns of a result, taking `step` of the summed axis at a time."""
+    """A program makes rows × columns of a result, taking `step` of the summed axis at a time.
+
+    A candidate that is no kernel's tile, such as a library's call, has only the name of its `way`.
+    """
 
     rows: int
     columns: int
@@ -17,6 +20,7 @@ class Tile(NamedTuple):
     stages: int = 2
     tma: bool = False  # whether the GPU's copy engine fetches the operands
     two_pass: bool = False  # attention only: see two_pass_triton.py, which needs `tma` too
+    way: str = ""
 
     @property
     def options(self) -> dict[str, int]:
@@ -27,7 +31,7 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         sizes = f"{self.rows}×{self.columns}×{self.step}"
         ways = ", TMA" * self.tma + ", two passes" * self.two_pass
-        return f"{sizes}, {self.warps} warps, {self.stages} stages{ways}"
+        return self.way or f"{sizes}, {self.warps} warps, {self.stages} stages{ways}"
 
 
 Tiles = Mapping[str, Tile]  # by the name of the work; any other work takes its first candidate

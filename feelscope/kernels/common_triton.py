@@ -14,7 +14,7 @@ from feelscope.kernels import tiles
 _INTERPRETED = tl.constexpr(tiles.INTERPRETED)
 
 
-def _interpreted_range(start, stop, step: int = 1) -> range:
+def _interpreted_range(start, stop, step: int = 1, **_: bool) -> range:
     # Triton 3.6's interpreter cannot turn a loaded number into an int under numpy 2.4.
     return range(start.handle.data.item(), stop.handle.data.item(), step)
 

@@ -3,6 +3,8 @@
 A pair is a token with one of its experts. Pairs are sorted by expert and cut into blocks that each
 belong to one. The host never learns how many blocks there are: it launches enough for the worst
 case, and the spare programs return at once. Each result has one writer, so there are no atomics.
+
+The tuner may give either product to torch instead, which takes and returns the pairs sorted.
 """
 
 # Triton reads annotations as kernel types, so kernels carry none but constexpr.
@@ -13,11 +15,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import grouped_mm
 
 from feelscope.kernels.choice import Tile, Tiles
 from feelscope.kernels.common_triton import can_describe, describe, dot, row_stride, span
-from feelscope.kernels.gated_triton import IS_GELU, activate
-from feelscope.kernels.tiles import expert_work, row_options
+from feelscope.kernels.gated_triton import IS_GELU, activate, gated
+from feelscope.kernels.tiles import GROUPED, expert_work, row_options
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -115,9 +118,10 @@ def _store(Out, values, row, live, column, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _combine(
-    Pairs, Weights, Out, tokens,
+    Pairs, Places, Weights, Out, stride, tokens,
     WIDTH: tl.constexpr, TOP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """`Places` has each pair's row in `Pairs`, or is None if they are in the tokens' order."""
     across = (WIDTH + COLUMNS - 1) // COLUMNS
     token = span(tl.program_id(0) // across, ROWS)
     column = span(tl.program_id(0) % across, COLUMNS)
@@ -126,7 +130,8 @@ def _combine(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for slot in tl.static_range(TOP):
         pair = token[:, None] * TOP + slot
-        result = tl.load(Pairs + pair * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
+        row = pair if Places is None else tl.load(Places + pair, live[:, None], 0)
+        result = tl.load(Pairs + row * stride + column[None, :], inside, 0.0).to(tl.float32)
         total += result * tl.load(Weights + pair, live[:, None], 0.0)
     _store(Out, total, token, live, column, WIDTH)
 
@@ -142,20 +147,42 @@ def experts(
     activation: str,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    tokens, width = x.shape
-    tma = gate_up.is_contiguous() and down.is_contiguous() and can_describe(x, gate_up, down)
-    works = expert_work(len(down), width, down.shape[2], top_k, x.dtype)
-    first, second = (work.tile(tiles, tma) for work in works)
+    aligned = gate_up.is_contiguous() and down.is_contiguous() and can_describe(x, gate_up, down)
+    count, hidden, width = down.shape
+    works = expert_work(count, hidden, width, top_k, x.dtype)
+    first, second = (work.tile(tiles, aligned) for work in works)
     chosen, weights = _choose(logits, expert_scale, top_k)
     owners, order = chosen.flatten().sort(stable=True)
-    blocks = {rows: _blocks(owners, len(down), rows) for rows in {first.rows, second.rows}}
-    x = _product(x, gate_up, order, blocks[first.rows], top_k, IS_GELU[activation], first)
-    x = _product(x, down, order, blocks[second.rows], top_k, None, second)
+    # Where each expert's pairs start. bincount would wait for the device; this does not.
+    numbers = torch.arange(count + 1, dtype=owners.dtype, device=x.device)
+    bounds = torch.searchsorted(owners, numbers)
+    sizes = {tile.rows for tile in (first, second) if tile != GROUPED}
+    blocks = {rows: _blocks(bounds, len(order), rows) for rows in sizes}
 
-    out = x.new_empty(tokens, width)
+    if first == GROUPED:
+        x = gated(_by_torch(x.index_select(0, order // top_k), gate_up, bounds), activation)
+    else:
+        x = _product(x, gate_up, order, blocks[first.rows], top_k, IS_GELU[activation], first)
+    if second == GROUPED:
+        pairs = torch.arange(len(order), device=x.device)
+        places = torch.empty_like(order).scatter_(0, order, pairs)
+        return _weighted_sums(_by_torch(x, down, bounds), places, weights)
+    x = _product(x, down, order, blocks[second.rows], top_k, None, second)
+    return _weighted_sums(x, None, weights)
+
+
+def _by_torch(x: Tensor, w: Tensor, bounds: Tensor) -> Tensor:
+    return grouped_mm(x, w.transpose(1, 2), offs=bounds[1:].int())
+
+
+def _weighted_sums(pairs: Tensor, places: Tensor | None, weights: Tensor) -> Tensor:
+    (tokens, top_k), width = weights.shape, pairs.shape[1]
+    out = pairs.new_empty(tokens, width)
     options = row_options(min(width, 256))
     programs = triton.cdiv(tokens, options["ROWS"]) * triton.cdiv(width, options["COLUMNS"])
-    _combine[(programs,)](x, weights, out, tokens, width, top_k, **options)
+    _combine[(programs,)](
+        pairs, places, weights, out, row_stride(pairs), tokens, width, top_k, **options
+    )
     return out
 
 
@@ -188,16 +215,11 @@ def _choose(logits: Tensor, expert_scale: Tensor, top_k: int) -> tuple[Tensor, T
     return chosen, weights
 
 
-def _blocks(owners: Tensor, count: int, rows: int) -> Tensor:
-    """Int64 [blocks, 3]: expert, first pair, and the end of that expert's pairs.
-
-    `owners` is the sorted expert of every pair. bincount would wait for the device; these do not.
-    """
-    device = owners.device
-    bounds = torch.searchsorted(owners, torch.arange(count + 1, dtype=owners.dtype, device=device))
+def _blocks(bounds: Tensor, pairs: int, rows: int) -> Tensor:
+    """Int64 [blocks, 3]: expert, first pair, and the end of that expert's pairs."""
     sizes = (bounds.diff() + rows - 1) // rows
     ends = sizes.cumsum(0)
-    block = torch.arange(len(owners) // rows + count, device=device)
+    block = torch.arange(pairs // rows + len(sizes), device=bounds.device)
     # Spare blocks fall to the last expert, and start past the end of its pairs.
     expert = torch.searchsorted(ends[:-1], block, right=True)
     first = (bounds[:-1] - (ends - sizes) * rows)[expert] + block * rows

@@ -12,11 +12,21 @@ _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def gated(gate_up: Tensor, activation: str) -> Tensor:
-    """activation(gate) * up for gate_up [T, 2I], written over the gate half and returned as a view.
+def gated(both: Tensor, activation: str) -> Tensor:
+    """activation(gate) * up for both [T, 2I], written over the gate half and returned as a view.
 
     In bfloat16 the activation is rounded before the product, as transformers rounds it: a float32
     copy of the widest tensor in the layer would cost more than the arithmetic.
     """
-    gate, up = gate_up.chunk(2, dim=1)
+    gate, up = both.chunk(2, dim=1)
     return _IN_PLACE[activation](gate).mul_(up)
+
+
+def gate_up(
+    x: Tensor,
+    weight: Tensor,
+    activation: str,
+    product: Callable[[Tensor, Tensor], Tensor] = torch.mm,
+) -> Tensor:
+    """`gated` of x [T, H] times weight [H, 2I]. `product` multiplies, unless a kernel does both."""
+    return gated(product(x, weight), activation)

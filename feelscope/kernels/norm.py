@@ -1,7 +1,18 @@
 """RMS norm, alone and fused with the residual addition: the torch references."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+
+class Branches(NamedTuple):
+    """An update that is the sum of two norms, as a dense MLP's and the experts' are."""
+
+    first: Tensor
+    first_gain: Tensor
+    second: Tensor
+    second_gain: Tensor
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -21,7 +32,7 @@ def norm(x: Tensor, gain: Tensor, eps: float, out: Tensor | None = None) -> Tens
 
 def add_norm(
     residual: Tensor,
-    update: Tensor,
+    update: Tensor | Branches,
     *,
     update_gain: Tensor | None,
     scale: float,
@@ -33,6 +44,10 @@ def add_norm(
 
     With an `update_gain` the update is normalised first. `update` may be overwritten.
     """
+    if isinstance(update, Branches):
+        update, first_gain, second, second_gain = update
+        norm(update, first_gain, eps, out=update)
+        add_norm(update, second, update_gain=second_gain, scale=1, gain=None, eps=eps)
     if update_gain is None and scale == 1:
         residual.add_(update)
     else:

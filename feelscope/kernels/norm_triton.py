@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from feelscope.kernels.common_triton import row_stride, span
+from feelscope.kernels.norm import Branches
 from feelscope.kernels.tiles import row_options
 
 
@@ -20,7 +21,8 @@ def _normalised(x, Gain, column, eps, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
-    X, Update, UpdateGain, Gain, Out, x_stride, update_stride, out_stride, tokens, scale, eps,
+    X, Update, Second, Out, FirstGain, SecondGain, UpdateGain, Gain,
+    x_stride, update_stride, second_stride, out_stride, tokens, scale, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = span(tl.program_id(0), ROWS)[:, None]
@@ -29,6 +31,10 @@ def _add_norm(
     x = tl.load(X + row * x_stride + column, inside, 0.0)
     if Update is not None:
         update = tl.load(Update + row * update_stride + column, inside, 0.0).to(tl.float32)
+        if Second is not None:
+            second = tl.load(Second + row * second_stride + column, inside, 0.0).to(tl.float32)
+            update = _normalised(update, FirstGain, column, eps, WIDTH)
+            update += _normalised(second, SecondGain, column, eps, WIDTH)
         if UpdateGain is not None:
             update = _normalised(update, UpdateGain, column, eps, WIDTH)
         x = ((x.to(tl.float32) + update) * scale).to(X.dtype.element_ty)
@@ -47,7 +53,7 @@ def norm(x: Tensor, gain: Tensor, eps: float, out: Tensor | None = None) -> Tens
 
 def add_norm(
     residual: Tensor,
-    update: Tensor,
+    update: Tensor | Branches,
     *,
     update_gain: Tensor | None,
     scale: float,
@@ -65,7 +71,7 @@ def add_norm(
 
 def _launch(
     x: Tensor,
-    update: Tensor | None,
+    update: Tensor | Branches | None,
     update_gain: Tensor | None,
     scale: float,
     gain: Tensor | None,
@@ -74,8 +80,11 @@ def _launch(
 ) -> None:
     tokens, width = x.shape
     options = row_options(width)
-    gains = (None if g is None else g.contiguous() for g in (update_gain, gain))
-    strides = (0 if rows is None else row_stride(rows) for rows in (x, update, out))
+    parts = update if isinstance(update, Branches) else (update, None, None, None)
+    first, first_gain, second, second_gain = parts
+    rows, gains = (x, first, second, out), (first_gain, second_gain, update_gain, gain)
+    dense_gains = (None if g is None else g.contiguous() for g in gains)
+    strides = (0 if part is None else row_stride(part) for part in rows)
     _add_norm[(triton.cdiv(tokens, options["ROWS"]),)](
-        x, update, *gains, out, *strides, tokens, float(scale), eps, width, **options
+        *rows, *dense_gains, *strides, tokens, float(scale), eps, width, **options
     )

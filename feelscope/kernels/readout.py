@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _POOL_ROWS = 2048
+_TRACE_ROWS = 8192  # widened to float32 at a time
 
 
 def pool(states: Tensor, index: Tensor, offsets: Tensor) -> Tensor:
@@ -31,3 +32,12 @@ def project(pooled: Tensor, center: Tensor, directions: Tensor) -> Tensor:
     if pooled.is_cuda:  # a process-wide setting can turn a float32 product into TF32
         return (centered.double() @ directions.double().T).float()
     return centered @ directions.T
+
+
+def trace(
+    states: Tensor, rows: Tensor, center: Tensor, directions: Tensor, out: Tensor, slots: Tensor
+) -> Tensor:
+    """out[slots] = `project` of states[rows], in place. Returns `out`, which is float32 [N, K]."""
+    for some, places in zip(rows.split(_TRACE_ROWS), slots.split(_TRACE_ROWS), strict=True):
+        out[places] = project(states.index_select(0, some).float(), center, directions)
+    return out

@@ -20,9 +20,11 @@ class Kernels:
     qk_rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     gated: Callable[..., Tensor]
+    gate_up: Callable[..., Tensor]
     experts: Callable[..., Tensor]
     pool: Callable[..., Tensor]
     project: Callable[..., Tensor]
+    trace: Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,30 +40,33 @@ def load_kernels(name: str) -> Kernels:
 
 
 def tiled_kernels(choice: Choice) -> TiledKernels:
-    kernels = _triton()
-    attention = partial(kernels.attention, tiles=choice.tiles)
-    experts = partial(kernels.experts, tiles=choice.tiles)
-    bound: dict[str, Any] = vars(kernels) | {"attention": attention, "experts": experts}
+    bound: dict[str, Any] = dict(vars(_triton()))
+    for name in "attention", "gate_up", "experts":
+        bound[name] = partial(bound[name], tiles=choice.tiles)
     return TiledKernels(**bound, choice=choice)
 
 
 def _torch() -> Kernels:
     from feelscope.kernels.attention import attention
     from feelscope.kernels.experts import experts
-    from feelscope.kernels.gated import gated
+    from feelscope.kernels.gated import gate_up, gated
     from feelscope.kernels.norm import add_norm, norm
-    from feelscope.kernels.readout import pool, project
+    from feelscope.kernels.readout import pool, project, trace
     from feelscope.kernels.rope import qk_rope
 
-    return Kernels("torch", norm, add_norm, qk_rope, attention, gated, experts, pool, project)
+    layer = norm, add_norm, qk_rope, attention, gated, gate_up, experts
+    return Kernels("torch", *layer, pool, project, trace)
 
 
 def _triton() -> Kernels:
     from feelscope.kernels.attention_triton import attention
     from feelscope.kernels.experts_triton import experts
+    from feelscope.kernels.gate_up_triton import gate_up
     from feelscope.kernels.gated_triton import gated
     from feelscope.kernels.norm_triton import add_norm, norm
     from feelscope.kernels.readout_triton import pool, project
     from feelscope.kernels.rope_triton import qk_rope
+    from feelscope.kernels.trace_triton import trace
 
-    return Kernels("triton", norm, add_norm, qk_rope, attention, gated, experts, pool, project)
+    layer = norm, add_norm, qk_rope, attention, gated, gate_up, experts
+    return Kernels("triton", *layer, pool, project, trace)

@@ -1,19 +1,22 @@
 """Checking the Triton kernels against their references, on the hardware about to run them."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from feelscope.kernels.cases import Case, Heads, Shape, branching_forest, cases
-from feelscope.kernels.registry import Kernels, load_kernels
+from feelscope.kernels import sequences
+from feelscope.kernels.cases import Case, Heads, Shape, branching_forest, cases, unbranched_case
+from feelscope.kernels.norm import Branches
+from feelscope.kernels.registry import Kernels, TiledKernels, load_kernels
 
 # bfloat16 keeps 8 bits, and the two paths round at different places. Readings are always float32.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 LONGEST_WINDOW = 8192  # that is crossed; some models state one as long as their whole context
-_READINGS = ("pool", "project")
+_READINGS = ("pool", "project", "trace")
 
 SMALL = Shape(
     hidden=80,
@@ -53,7 +56,7 @@ def compare_kernels(
     tree = 301 + max(windows, default=0)
     mask = branching_forest(tree + 50, torch.device(device), tree)
     results = []
-    for case in cases(shape, mask, dtype):
+    for case in chain(cases(shape, mask, dtype), _for_cudnn(shape, mask.device, dtype, kernels)):
         if only is not None and case.kernel not in only:
             continue
         pairs = zip(_outputs(case, kernels), _outputs(case, reference), strict=True)
@@ -63,10 +66,32 @@ def compare_kernels(
     return results
 
 
+def _for_cudnn(
+    shape: Shape, device: torch.device, dtype: torch.dtype, kernels: Kernels
+) -> Iterator[Case]:
+    """Where cuDNN was chosen, a pack that is long and plain enough to be given to it."""
+    if not isinstance(kernels, TiledKernels):
+        return
+    from feelscope.kernels.tiles import CUDNN, unbranched_work  # which imports Triton
+
+    for kind in shape.attention:
+        work = unbranched_work(kind.heads, kind.kv_heads, kind.dim, dtype)
+        if kind.window is None and work.tile(kernels.choice.tiles) == CUDNN:
+            yield unbranched_case(
+                kind, branching_forest(4 * sequences.LEAST_MEAN_LENGTH, device), dtype
+            )
+
+
+def _copy(x: Any) -> Any:
+    if isinstance(x, Branches):
+        return Branches(*map(_copy, x))
+    return x.clone() if torch.is_tensor(x) else x
+
+
 def _outputs(case: Case, kernels: Kernels) -> list[Tensor]:
     # Only these write to their inputs. The rest keep their strides, and their weights stay put.
-    if case.kernel in ("add_norm", "qk_rope", "gated"):
-        case = replace(case, args=tuple(x.clone() if torch.is_tensor(x) else x for x in case.args))
+    if case.kernel in ("add_norm", "qk_rope", "gated", "trace"):
+        case = replace(case, args=tuple(map(_copy, case.args)))
     result = case.run(kernels)
     if case.kernel == "add_norm":
         return [case.args[0]] if result is None else [case.args[0], result]

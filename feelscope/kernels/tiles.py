@@ -1,8 +1,8 @@
 """The tiles that each family of GPUs may use. `tuning.py` chooses among them.
 
-All compile without spilling registers and fit in shared memory. The first of each list is the one
-used without tuning, and must stay: a job with no record of its tiles goes on with it. The
-interpreter pays for each operation rather than each element, so it gets large ones.
+The first of each list is the one used without tuning, and must stay: a job with no record of its
+tiles goes on with it. The interpreter pays for each operation rather than each element, so it gets
+large ones.
 """
 
 from functools import partial
@@ -18,12 +18,25 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _tma = partial(Tile, tma=True)
 _TWO_PASSES = _tma(128, 256, 128, 8, 2, two_pass=True)
 
+_way = partial(Tile, 0, 0, 0)
+FOREST = _way(way="the forest's kernel")
+UNFUSED = _way(way="torch's product, then the activation")
+# Another torch has other kernels, or lacks these. With the version in its name, a choice that was
+# cached or recorded under one is never taken on trust under another.
+CUDNN = _way(way=f"cuDNN, in torch {torch.__version__}")
+GROUPED = _way(way=f"the grouped product of torch {torch.__version__}")
+
 # By padded head dim. Rows are queries and a step is keys. Where columns are fewer than the head
 # dim, several programs share a head: each repeats the scores, and keeps a part of the values.
 ATTENTION = {
     "sm_90": {
         64: [Tile(128, 64, 64, 8, 3)],
-        128: [Tile(128, 128, 64, 8, 3), _tma(128, 128, 64, 8, 3), _tma(128, 128, 128, 8, 3)],
+        128: [
+            Tile(128, 128, 64, 8, 3),
+            _tma(128, 128, 64, 8, 3),
+            _tma(128, 128, 128, 8, 3),
+            _tma(128, 128, 64, 4, 2),
+        ],
         256: [Tile(128, 256, 32, 8, 3), _tma(128, 256, 32, 8, 4), _tma(128, 256, 64, 8, 2)],
         512: [Tile(128, 256, 32, 8, 2), _tma(128, 256, 32, 8, 2), _TWO_PASSES],
     },
@@ -48,20 +61,40 @@ ATTENTION = {
     "interpreter": {dim: [Tile(256, dim, 256)] for dim in (64, 128, 256, 512)},
 }
 
-# The experts' two products.
+# Rivals to the forest's kernel in global layers, for the packs that `sequences.py` accepts.
+UNBRANCHED = {"sm_90": [CUDNN], "sm_100": [CUDNN]}
+_WIDEST_CUDNN_HEAD = 256
+
+# Rivals to torch's product and `gated` in a dense MLP. Half of the columns are gates.
+MLP = {
+    "sm_90": [_tma(128, 256, 64, 8, 3), _tma(128, 256, 64, 8, 4)],
+    "sm_100": [_tma(128, 256, 64, 8, 3), _tma(128, 256, 64, 8, 4)],
+}
+
+# The experts' two products. Only on these two families does torch's not wait for the device.
+_WIDE, _SQUARE = Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3)
 GATE_UP = {
-    "sm_90": [Tile(128, 256, 64, 8, 4), _tma(128, 256, 64, 8, 4), _tma(128, 128, 64, 8, 3)],
-    "sm_100": [Tile(128, 256, 64, 8, 4), _tma(128, 256, 64, 8, 4), _tma(256, 128, 64, 8, 4)],
+    "sm_90": [_WIDE, _tma(128, 256, 64, 8, 4), _tma(128, 128, 64, 8, 3), GROUPED],
+    "sm_100": [_WIDE, _tma(128, 256, 64, 8, 4), _tma(256, 128, 64, 8, 4), GROUPED],
     "other": [Tile(64, 128, 32, 4, 3)],
     "float32": [Tile(64, 64, 16)],
     "interpreter": [Tile(128, 128, 64)],
 }
 DOWN = {
-    "sm_90": [Tile(128, 128, 64, 8, 3), _tma(128, 128, 64, 8, 3), _tma(128, 256, 64, 8, 4)],
-    "sm_100": [Tile(128, 128, 64, 8, 3), _tma(128, 128, 64, 4, 3), _tma(128, 256, 64, 8, 4)],
+    "sm_90": [_SQUARE, _tma(128, 128, 64, 8, 3), _tma(128, 256, 64, 8, 4), GROUPED],
+    "sm_100": [_SQUARE, _tma(128, 128, 64, 4, 3), _tma(128, 256, 64, 8, 4), GROUPED],
     "other": [Tile(64, 128, 32, 4, 3)],
     "float32": [Tile(64, 64, 16)],
     "interpreter": [Tile(128, 128, 64)],
+}
+
+# Tokens × directions. A step is as far as the tensor cores add by themselves, so it stays short.
+TRACE = {
+    "sm_90": Tile(64, 64, 64, 4, 2),
+    "sm_100": Tile(128, 64, 32, 8, 3),
+    "other": Tile(64, 32, 32, 4, 2),
+    "float32": Tile(32, 64, 16),
+    "interpreter": Tile(128, 128, 128),
 }
 
 
@@ -84,10 +117,16 @@ class Work(NamedTuple):
     name: str
     candidates: list[Tile]
 
-    def tile(self, chosen: Tiles | None, tma: bool = True) -> Tile:
-        """`tma` is whether TMA can read the operands at hand. A first candidate never needs it."""
+    def tile(self, chosen: Tiles | None, aligned: bool = True) -> Tile:
+        """TMA and the libraries need `aligned` operands. A first candidate never does."""
         tile = (chosen or {}).get(self.name, self.candidates[0])
-        return tile if tma or not tile.tma else self.candidates[0]
+        return tile if aligned or not (tile.tma or tile.way) else self.candidates[0]
+
+    def is_settled_by(self, chosen: Tiles) -> bool:
+        """Work that has no tile unless one is chosen may be left out of a choice."""
+        if self.name in chosen:
+            return chosen[self.name] in self.candidates
+        return bool(self.candidates[0].way)
 
 
 def padded_dim(dim: int) -> int:
@@ -103,6 +142,15 @@ def attention_work(
     if dim != max(padded, 64):  # TMA would fill a head's padding from its neighbour
         listed = [tile for tile in listed if not tile.tma]
     return Work(name, [tile._replace(columns=min(tile.columns, padded)) for tile in listed])
+
+
+def unbranched_work(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> Work:
+    rivals = UNBRANCHED.get(family(dtype), []) if dim <= _WIDEST_CUDNN_HEAD else []
+    return Work(f"attention {heads}/{kv_heads}×{dim} unbranched", [FOREST, *rivals])
+
+
+def mlp_work(hidden: int, width: int, dtype: torch.dtype) -> Work:
+    return Work(f"mlp {hidden}×{width} gate|up", [UNFUSED, *MLP.get(family(dtype), [])])
 
 
 def expert_work(

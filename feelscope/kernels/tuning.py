@@ -21,12 +21,27 @@ from triton.testing import do_bench
 
 from feelscope.errors import first_line
 from feelscope.files import digest
-from feelscope.kernels.cases import Case, Shape, attention_case, branching_forest, experts_case
-from feelscope.kernels.choice import UNTUNED, Choice, Tile
+from feelscope.kernels.cases import (
+    Case,
+    Shape,
+    attention_case,
+    branching_forest,
+    experts_case,
+    gate_up_case,
+    unbranched_case,
+)
+from feelscope.kernels.choice import UNTUNED, Choice, Tile, Tiles
 from feelscope.kernels.mask import ForestMask
 from feelscope.kernels.registry import load_kernels, tiled_kernels
 from feelscope.kernels.selfcheck import TOLERANCE, worst_row
-from feelscope.kernels.tiles import Work, attention_work, expert_work, family
+from feelscope.kernels.tiles import (
+    Work,
+    attention_work,
+    expert_work,
+    family,
+    mlp_work,
+    unbranched_work,
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +52,19 @@ MakeCase = Callable[[ForestMask], Case]
 
 
 def tunable(shape: Shape, dtype: torch.dtype) -> Iterator[tuple[Work, MakeCase]]:
-    """Each work of a model that has a tile to choose, and how to make its inputs."""
+    """Each work of a model that has a tile to choose, and how to make its inputs.
+
+    They are tuned in this order, each with the winners so far. So cuDNN has to beat the best tile.
+    """
     for kind in shape.attention:
         work = attention_work(kind.heads, kind.kv_heads, kind.dim, kind.window, dtype)
         yield work, partial(attention_case, kind, dtype=dtype)
+        work = unbranched_work(kind.heads, kind.kv_heads, kind.dim, dtype)
+        if kind.window is None and len(work.candidates) > 1:
+            yield work, partial(unbranched_case, kind, dtype=dtype)
+    work = mlp_work(shape.hidden, shape.mlp, dtype)
+    if len(work.candidates) > 1:
+        yield work, partial(gate_up_case, shape, dtype=dtype)
     if shape.experts:
         sizes = shape.experts, shape.hidden, shape.expert_width, shape.top_k
         for work in expert_work(*sizes, dtype):
@@ -51,7 +75,7 @@ def first_that_fits(choices: Sequence[Choice], shape: Shape, dtype: torch.dtype)
     """Made for this model and family of GPUs, from tiles that are still candidates."""
     works = [work for work, _ in tunable(shape, dtype)]
     for choice in choices:
-        listed = all(choice.tiles.get(work.name) in work.candidates for work in works)
+        listed = all(work.is_settled_by(choice.tiles) for work in works)
         if choice == UNTUNED or (listed and choice.family == family(dtype)):
             return choice
     return None
@@ -64,7 +88,7 @@ def tune(shape: Shape, device: torch.device, dtype: torch.dtype) -> Choice:
         tiles[work.name] = work.candidates[0]
         if len(work.candidates) > 1 and os.environ.get("FEELSCOPE_TUNE") != "0":
             try:
-                tiles[work.name] = _Contest(work, make_case, device).winner(gpu)
+                tiles[work.name] = _Contest(work, make_case, device, tiles).winner(gpu)
             except torch.OutOfMemoryError:
                 log.warning("Too little free GPU memory to time the tiles of %s.", work.name)
     return Choice(family(dtype), gpu, tiles)
@@ -85,17 +109,19 @@ class _Contest:
     """
 
     fn = triton.JITFunction(feelscope_tiles)
-    arg_names = ("gpu", "work", "tokens", "source")
+    arg_names = ("gpu", "work", "tokens", "others", "source")
 
-    def __init__(self, work: Work, make_case: MakeCase, device: torch.device) -> None:
+    def __init__(
+        self, work: Work, make_case: MakeCase, device: torch.device, others: Tiles
+    ) -> None:
         self._work, self._make_case, self._device = work, make_case, device
-        self._tile = work.candidates[0]
+        self._tile, self._others = work.candidates[0], others
 
     def winner(self, gpu: str) -> Tile:
         configs = [triton.Config(tile._asdict()) for tile in self._work.candidates]
         tuner = partial(triton.autotune, configs, self.arg_names, do_bench=self._time)
         # Triton adds its own version and the architecture, but would take an H100 for an H200.
-        key = gpu, self._work.name, TOKENS, _source_digest()
+        key = gpu, self._work.name, TOKENS, str(self._others), _source_digest()
         try:
             tuner(cache_results=True)(self).run(*key)
         except json.JSONDecodeError:
@@ -118,10 +144,10 @@ class _Contest:
     def _time(self, select: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
         select()
         case, wanted = self._example
-        choice = UNTUNED._replace(tiles={self._work.name: self._tile})
+        choice = UNTUNED._replace(tiles={**self._others, self._work.name: self._tile})
         launch = partial(case.run, tiled_kernels(choice))
         if fault := self._fault(launch, wanted):
-            log.warning("Leaving out the tile %s for %s: %s", self._tile, self._work.name, fault)
+            log.warning("Leaving out %s for %s: %s", self._tile, self._work.name, fault)
             return [inf] * len(quantiles)
         return do_bench(launch, quantiles=quantiles)
 
@@ -129,7 +155,7 @@ class _Contest:
         """Why the tile must not win, however fast it is."""
         try:
             error = worst_row(launch(), wanted)
-        except Exception as failure:  # the compiler's or the driver's
+        except Exception as failure:  # the compiler's, the driver's or a library's
             # Neither of these is the tile's fault, so neither may be cached as its result.
             first = self._tile == self._work.candidates[0]
             if first or isinstance(failure, torch.OutOfMemoryError):
@@ -140,4 +166,4 @@ class _Contest:
 
 def _source_digest() -> str:
     """Times are of no use once a kernel has been rewritten."""
-    return digest([x.read_text("utf-8") for x in sorted(Path(__file__).parent.glob("*_triton.py"))])
+    return digest([x.read_text("utf-8") for x in sorted(Path(__file__).parent.glob("*.py"))])

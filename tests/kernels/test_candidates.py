@@ -40,6 +40,7 @@ EXPERTS = {
     (distinct(first), distinct(second))
     for family in FAMILIES
     for first, second in zip(tiles.GATE_UP[family], tiles.DOWN[family], strict=True)
+    if first != tiles.GROUPED  # which test_rivals.py has
 }
 
 

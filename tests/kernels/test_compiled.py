@@ -19,8 +19,11 @@ SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TENSOR_MEMORY_COLUMNS = 512
 TENSOR_CORES = {86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 FUNCTIONS = {"_add_norm", "_norm_rope", "_gated", "_attention", "_pool", "_project"}
-FUNCTIONS |= {"_route", "_grouped", "_combine"}
-TWO_PASSES = {"_weigh", "_mix"}
+FUNCTIONS |= {"_route", "_grouped", "_combine", "_trace"}
+ONLY_TUNED = {"_weigh", "_mix", "_gate_up"}
+TILED = {"_attention", "_grouped", *ONLY_TUNED}
+# This tile was the fastest on an H100 in spite of its spills. Triton 3.6 spills 56 bytes.
+SPILLED_BYTES = {Tile(128, 128, 64, 4, 2, tma=True): 208}
 
 # Triton would compile again for an integer that is 1 or a multiple of 16, unless told not to.
 SIZES = [999, 1, 15_000, 65_536]
@@ -33,7 +36,11 @@ JOBS = [(architecture, "bfloat16", *work) for architecture in (90, 100) for work
 JOBS += [(90, "bfloat16", "gemma-3-27b", "add_norm")]  # the widest rows
 JOBS += [(90, "bfloat16", "smollm2-135m", "qk_rope")]  # odd head counts, and no Q or K norm
 # These have tiles of their own.
-JOBS += [(86, x, MOE, name) for x in ("bfloat16", "float32") for name in ("attention", "experts")]
+JOBS += [
+    (86, x, MOE, name)
+    for x in ("bfloat16", "float32")
+    for name in ("attention", "experts", "trace")
+]
 
 
 def compile_all(wanted, tuned):
@@ -53,17 +60,20 @@ def compile_all(wanted, tuned):
 def faults(kernel):
     architecture, function = kernel["architecture"], kernel["function"]
     tile = kernel["tile"] and Tile(*kernel["tile"])
-    multiplies = function in {"_attention", "_grouped", *TWO_PASSES}
+    multiplies = function in {*TILED, "_trace"}
     multiplies &= kernel["dtype"] == "bfloat16"
     checks = {
         "too much shared memory": kernel["shared"] > SHARED_BYTES[architecture],
         "too much tensor memory": kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS,
-        "spills registers": kernel["stack"] > 0,
+        "spills registers": kernel["stack"] > SPILLED_BYTES.get(tile, 0),
         "not on tensor cores": multiplies and kernel["products"] != [TENSOR_CORES[architecture]],
         "float32 on tensor cores, so TF32": not multiplies and kernel["products"],
         "matrix instructions wait for each other": kernel["serialised"],
         "does not prefetch": multiplies and not kernel["prefetches"],
         "TMA, or none, against its tile": kernel["tma"] != bool(tile and tile.tma),
+        "tensor cores add a whole row": function == "_trace"
+        and multiplies
+        and not kernel["adds_in_loop"],
         "no 16-byte loads": not kernel["wide_loads"],
         "has atomics": kernel["atomics"],
         "compiled again for another pack size": kernel["tokens"] != SIZES[0],
@@ -89,8 +99,9 @@ def test_every_candidate_tile_and_shape_suits_the_hardware():
             [k for k in kernels if k["architecture"] == architecture],
             f"sm_{architecture}",
         )
-        assert {k["function"] for k in own} == FUNCTIONS | TWO_PASSES
+        assert {k["function"] for k in own} == FUNCTIONS | ONLY_TUNED
         lists = [*tiles.ATTENTION[family].values(), tiles.GATE_UP[family], tiles.DOWN[family]]
-        alternatives = {tile for listed in lists for tile in listed[1:]}
-        assert {Tile(*k["tile"]) for k in own if k["tile"]} == alternatives
+        alternatives = {tile for listed in lists for tile in listed[1:] if not tile.way}
+        compiled = {Tile(*k["tile"]) for k in own if k["tile"] and k["function"] in TILED}
+        assert compiled == alternatives | set(tiles.MLP[family])
     assert [fault for kernel in kernels for fault in faults(kernel)] == []

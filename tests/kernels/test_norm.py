@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from feelscope.kernels.norm import Branches
 from support.kernel_checks import assert_rows_close, both_paths, exact, rms, sampler
 
 pytestmark = both_paths
@@ -37,6 +38,22 @@ def test_add_norm(kernels, device, dtype, tokens, width, norm_update, norm_sum, 
         assert_rows_close(normed, rms(wanted, gain), dtype)
     else:
         assert normed is None
+
+
+def test_add_norm_of_two_branches(kernels, device, dtype):
+    normal = sampler(device, dtype)
+    residual, first, second = normal(37, 80), 3 * normal(37, 80), normal(37, 160)[:, 80:] / 9
+    first_gain, second_gain, update_gain, gain = normal(4, 80, dtype=torch.float32)
+    update = rms(exact(first), first_gain) + rms(exact(second), second_gain)
+    wanted = (exact(residual) + rms(update, update_gain)) * 0.3
+
+    both = Branches(first, first_gain, second, second_gain)
+    normed = kernels.add_norm(
+        residual, both, update_gain=update_gain, scale=0.3, gain=gain, eps=1e-6
+    )
+
+    assert_rows_close(residual, wanted, dtype)
+    assert_rows_close(normed, rms(wanted, gain), dtype)
 
 
 def test_views_are_written_and_their_surroundings_are_not(kernels, device, dtype):

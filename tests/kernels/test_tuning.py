@@ -1,14 +1,18 @@
 """Triton's autotuner and its disk cache, with set times in place of a GPU's."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 
+from bench.kernels import real_shape
+from feelscope.engine.store.layout import Layout
+from feelscope.engine.store.tiles import TileRecord
 from feelscope.kernels import tiles, tuning
 from feelscope.kernels.cases import Heads, Shape, attention_case, branching_forest
-from feelscope.kernels.choice import UNTUNED
+from feelscope.kernels.choice import UNTUNED, Tile
 from feelscope.kernels.registry import tiled_kernels
 from support.tuning import CANDIDATES, bench_with_set_times
 
@@ -130,6 +134,21 @@ def test_a_choice_fits_only_its_family_its_model_and_todays_candidates(bench, tu
     assert tuning.first_that_fits(unfit, DENSE, torch.float32) is None
     for fit in choice._replace(gpu="another of the same family"), UNTUNED:
         assert tuning.first_that_fits([*unfit, fit, choice], DENSE, torch.float32) is fit
+
+
+def test_a_record_that_names_no_rival_still_fits_and_takes_none(monkeypatch, tmp_path):
+    """As one from before there were rivals."""
+    tile = {"rows": 128, "columns": 128, "step": 128, "warps": 8, "stages": 3}
+    names = [f"attention 32/16×128 {reach}" for reach in ("window 1024", "global")]
+    stored = dict.fromkeys(names, tile | {"tma": True, "two_pass": False})
+    record = {"format": 1, "choices": [{"family": "sm_90", "gpu": "an H100", "tiles": stored}]}
+    Layout(tmp_path).tiles.write_text(json.dumps(record))
+    for module in tiles, tuning:
+        monkeypatch.setattr(module, "family", lambda _: "sm_90")
+    given = real_shape("gemma-3-27b"), torch.bfloat16
+    choice = tuning.first_that_fits(TileRecord(Layout(tmp_path)).choices, *given)
+    taken = [work.tile(choice.tiles) for work, _ in tuning.tunable(*given)]
+    assert taken == [Tile(**tile, tma=True)] * 2 + [tiles.FOREST, tiles.UNFUSED]
 
 
 def test_no_first_candidate_needs_tma():

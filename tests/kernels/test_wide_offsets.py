@@ -32,6 +32,7 @@ STRIDED = {
     "experts": [0, 1, 3, 4],
     "pool": [0],
     "project": [0],
+    "trace": [0, 4],
 }
 
 

@@ -68,6 +68,7 @@ def describe(kernel):
         "products": sorted(set(re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", ptx))),
         # When ptxas gives up on overlapping Hopper's matrix instructions, it fences each one.
         "serialised": 0 < machine_code.count("HGMMA") <= machine_code.count("WARPGROUP.ARRIVE"),
+        "adds_in_loop": bool(re.search(r"arith\.addf[^}]*scf\.yield", kernel.asm["ttir"])),
         "prefetches": "cp.async" in ptx,
         "tma": "cp.async.bulk.tensor" in ptx,
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),

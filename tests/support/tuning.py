@@ -23,12 +23,13 @@ def bench_with_set_times(monkeypatch, cache, candidates=CANDIDATES):
     choose = tiles.Work.tile
 
     def watched(work, *args):
-        bench.launched.append(choose(work, *args))
-        return bench.launched[-1]
+        tile = choose(work, *args)
+        bench.launched += [tile] * (not tile.way)
+        return tile
 
     def do_bench(launch, quantiles):
         case, chosen = launch.func.__self__, launch.args[0].choice.tiles
-        ((name, tile),) = chosen.items()
+        *_, (name, tile) = chosen.items()  # after the winners so far
         place = 3 * name.endswith("gate|up") + 6 * name.endswith("down") + candidates.index(tile)
         bench.packs.append(len(case.args[0]))
         return [bench.times[place % len(bench.times)]] * len(quantiles)
