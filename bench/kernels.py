@@ -1,10 +1,11 @@
-"""Every candidate tile, and each tuned Triton kernel against torch, at the real Gemma shapes."""
+"""Every candidate, each tuned kernel against torch and its peers, and a pass's time by kernel."""
 
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from bench.by_kernel import pass_rows
+from bench.peers import peers
 from bench.record import Measurement, bar_chart, out_option, save, show, update
 from bench.shapes import SHAPES, make_config
 from feelscope.engine.architecture import read_architecture
@@ -26,6 +29,9 @@ from feelscope.kernels.registry import Kernels, load_kernels, tiled_kernels
 from feelscope.kernels.selfcheck import SMALL, worst_row
 
 GEMMA = [name for name in SHAPES if name.startswith("gemma")]
+SMOKE_PASS = "tiny-gemma-4-moe"
+# Each table has the rows with this key.
+TABLES = {"tile": "candidates", "speedup": "kernels", "peer": "peers", "kernel": "time by kernel"}
 
 
 def real_shape(name: str) -> Shape:
@@ -57,6 +63,10 @@ def useful_flops(case: Case) -> int | None:
     if case.kernel == "experts":
         x, _, _, gate_up, down = case.args
         return 2 * len(x) * case.options["top_k"] * (gate_up[0].numel() + down[0].numel())
+    if case.kernel == "gate_up":
+        return 2 * len(case.args[0]) * case.args[1].numel()
+    if case.kernel == "trace":
+        return 2 * len(case.args[1]) * case.args[3].numel()
     if case.kernel == "project":
         return 2 * case.args[0].numel() * len(case.args[2])
     return None
@@ -73,8 +83,25 @@ def shape_rows(
     yield from candidate_rows(name, shape, mask, dtype, choice)
     paths: dict[str, Kernels] = {"triton": tiled_kernels(choice), "torch": load_kernels("torch")}
     for case in cases(shape, mask, dtype):
-        seconds = {path: _seconds(case, kernels, mask) for path, kernels in paths.items()}
+        seconds = {x: call_seconds(partial(case.run, paths[x]), mask.device) for x in paths}
         yield _row(f"{name} {case.name}", len(mask), seconds, useful_flops(case))
+    yield from peer_rows(name, shape, mask, dtype, paths["triton"])
+
+
+def peer_rows(
+    name: str, shape: Shape, mask: ForestMask, dtype: torch.dtype, kernels: Kernels
+) -> Iterator[Measurement]:
+    for peer in peers(shape, mask, dtype):
+        row: Measurement = {"name": f"{name} {peer.case.name}", "peer": peer.name}
+        try:
+            theirs = call_seconds(peer.call, mask.device)
+        except RuntimeError as failure:  # it lacks this GPU, or heads of this size
+            yield row | {"failed": first_line(failure)}
+            continue
+        ours = call_seconds(partial(peer.case.run, kernels), mask.device)
+        flops = useful_flops(peer.case) or 0
+        row |= {"peer_ms": 1e3 * theirs, "peer_tflops": flops / theirs / 1e12}
+        yield row | {"tuned_ms": 1e3 * ours, "tuned_tflops": flops / ours / 1e12}
 
 
 def candidate_rows(
@@ -96,16 +123,17 @@ def candidate_rows(
             row["chosen"] = "yes" if tile == choice.tiles[work.name] else "no"
             try:
                 row["error"] = worst_row(case.run(kernels), wanted)
-            except Exception as failure:  # the compiler's: the other candidates are still of use
+            except (
+                Exception
+            ) as failure:  # the compiler's or a library's: the other ones are still of use
                 yield row | {"failed": first_line(failure)}
                 continue
-            seconds = _seconds(case, kernels, mask)
+            seconds = call_seconds(partial(case.run, kernels), mask.device)
             yield row | {"triton_ms": 1e3 * seconds, "tflops": flops / seconds / 1e12}
 
 
-def _seconds(case: Case, kernels: Kernels, mask: ForestMask) -> float:
-    call = partial(case.run, kernels)
-    return gpu_seconds(call) if mask.device.type == "cuda" else timed(call, mask.device)
+def call_seconds(call: Callable[[], object], device: torch.device) -> float:
+    return gpu_seconds(call) if device.type == "cuda" else timed(call, device)
 
 
 def cpu_attention_rows(lengths: list[int], rounds: int) -> Iterator[Measurement]:
@@ -136,26 +164,39 @@ def _row(name: str, tokens: int, seconds: dict[str, float], flops: int | None) -
 @click.option("--tokens", type=click.IntRange(1, 65_536), default=16_384, show_default=True)
 @click.option("--dtype", type=click.Choice(list(DTYPES)), default="bfloat16", show_default=True)
 @click.option("--cpu-attention", is_flag=True, help="Instead, the CPU's attention against SDPA.")
+@click.option("--only-pass", is_flag=True, help="Only the whole pass, which a CPU can run too.")
 @click.option("--smoke", is_flag=True, help="Only prove that this runs: the times mean nothing.")
 @out_option
 def main(
-    names: tuple[str, ...], tokens: int, dtype: str, cpu_attention: bool, smoke: bool, out: Path
+    names: tuple[str, ...],
+    tokens: int,
+    dtype: str,
+    cpu_attention: bool,
+    only_pass: bool,
+    smoke: bool,
+    out: Path,
 ) -> None:
     device, title = default_device(), "cpu-attention" if cpu_attention else "kernels"
+    size = (1, 4) if smoke else (8, 1000) if device.type == "cuda" else (1, 100)
+    passes = (row for x in [SMOKE_PASS] * smoke or names for row in pass_rows(x, dtype, *size))
     if cpu_attention:
         rows = cpu_attention_rows([200] if smoke else [1000, 2000, 4000, 8000], rounds=9)
+    elif only_pass:
+        rows, title = passes, "time-by-kernel"
     elif smoke:
         if device.type != "cuda":
             os.environ["TRITON_INTERPRET"] = "1"
-        rows = shape_rows("tiny", SMALL, branching_forest(100, device), DTYPES[dtype])
+        rows = chain(
+            shape_rows("tiny", SMALL, branching_forest(100, device), DTYPES[dtype]), passes
+        )
     elif device.type != "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
         raise click.ClickException(
             "This needs a GPU, with TRITON_INTERPRET unset: the interpreter's times mean nothing. "
-            "--cpu-attention and --smoke run without one."
+            "--cpu-attention, --only-pass and --smoke run without one."
         )
     else:
         mask, precision = branching_forest(tokens, device), DTYPES[dtype]
-        rows = (row for x in names for row in shape_rows(x, real_shape(x), mask, precision))
+        rows = chain(*(shape_rows(x, real_shape(x), mask, precision) for x in names), passes)
         title += f"-{names[0]}" if len(names) == 1 else ""  # so that pieces can share a folder
     _report(title + "-smoke" * smoke, rows, out)
 
@@ -166,10 +207,12 @@ def _report(title: str, rows: Iterator[Measurement], out: Path) -> None:
     for row in rows:
         done.append(row)
         update(path, rows=done)
-    if candidates := [row for row in done if "tile" in row]:
-        show(f"{title}: candidates", candidates)
-    show(title, [row for row in done if "tile" not in row])
-    bar_chart(done, "name", "speedup", path.with_suffix(".png"))
+    for key, table in TABLES.items():
+        if found := [row for row in done if key in row]:
+            show(f"{title}: {table}", found)
+    show(title, [row for row in done if not row.keys() & TABLES.keys()])
+    plotted = ("name", "speedup") if any("speedup" in row for row in done) else ("kernel", "share")
+    bar_chart(done, *plotted, path.with_suffix(".png"))
 
 
 if __name__ == "__main__":
