@@ -117,4 +117,6 @@ class TokenTap:
         self._probe.trace(sample.states, sample.token_rows, sample.layer, out, sample.token_slots)
 
     def arrays(self) -> dict[str, Tensor]:
-        return {"tokens": self._values}
+        """The host checks only the extremes for NaN: it would take long over a whole trace."""
+        values = self._values if len(self._values) else self._values.new_zeros(1)
+        return {"tokens": self._values, "extremes": torch.stack(values.aminmax())}

@@ -1,6 +1,7 @@
 """Results as xarray Datasets, laid out as they are stored."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import xarray
@@ -36,8 +37,8 @@ def tokens_dataset(traces: Iterable[Trace], plan: BlockPlan) -> xarray.Dataset:
     found, layers, names = list(traces), plan.settings["layers"], plan.settings["names"]
     lengths = [len(trace.pieces) for trace in found]
 
-    def joined(name: str, *shape: int, dtype: type) -> np.ndarray:
-        return np.concatenate([np.empty((0, *shape), dtype), *(getattr(x, name) for x in found)])
+    def joined(name: str, dtype: type) -> np.ndarray:
+        return np.concatenate([np.empty(0, dtype), *(getattr(x, name) for x in found)])
 
     labels = {
         "conversation": np.array([x.conversation for x in found], object).repeat(lengths),
@@ -47,7 +48,11 @@ def tokens_dataset(traces: Iterable[Trace], plan: BlockPlan) -> xarray.Dataset:
         "text": np.array([piece for x in found for piece in x.pieces], object),
         "token_id": joined("ids", dtype=np.int32),
     }
-    values = joined("values", len(layers), len(names), dtype=np.float32)
+    values = np.empty((sum(lengths), len(layers), len(names)), np.float32)
+    # A trace of every layer takes gigabytes, which one thread copies far slower than memory allows.
+    with ThreadPoolExecutor() as threads:
+        places = np.split(values, np.cumsum(lengths, dtype=int))
+        list(threads.map(np.copyto, places, (x.values for x in found)))
     scales = {"token": np.arange(len(values)), "layer": layers, "direction": names}
     return xarray.Dataset(
         {"projections": (tuple(scales), values)},

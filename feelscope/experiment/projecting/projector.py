@@ -50,7 +50,7 @@ class Prepared(NamedTuple):
     rows: list[RowLabels]
     spans: list[Span]
     packs: list[Pack]
-    labels: dict[str, np.ndarray]  # of the traced tokens
+    labels: Callable[[], dict[str, np.ndarray]]  # of the traced tokens
 
     @property
     def tokens(self) -> int:
@@ -109,7 +109,7 @@ class Projector:
         )
 
     def _launch(self, prepared: Prepared, on_tokens: Callable[[float], None]) -> Callable[[], Done]:
-        task, rows, spans, packs, labels = prepared
+        task, rows, spans, packs, make_labels = prepared
         self.tiling.follow(task.tiles)
         taps = [self._tap(output, spans) for output in task.outputs]
         steering = [self._on_device(intervention) for intervention in task.interventions]
@@ -117,6 +117,7 @@ class Projector:
         copies = [{name: download(x) for name, x in tap.arrays().items()} for tap in taps]
 
         def wait() -> Done:
+            labels = make_labels()  # while the device works
             results = [Result(rows, {name: copy() for name, copy in x.items()}) for x in copies]
             require_finite(broken(), results)
             finished = [

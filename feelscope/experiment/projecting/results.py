@@ -25,7 +25,7 @@ def with_labels(
 ) -> Result:
     """Traces that were begun in format 1 go on holding only the replies."""
     if output.whole_turns:
-        return Result(result.rows, result.arrays | labels)
+        return Result(result.rows, {"tokens": result.arrays["tokens"]} | labels)
     written = [np.arange(x.traced, len(x.sequence)) >= x.prompt for x in spans]
     pairs = zip(json.loads(labels["pieces"].tobytes()), written, strict=True)
     pieces = [texts[len(texts) - own.sum() :] for texts, own in pairs]
@@ -48,7 +48,7 @@ def require_finite(broken: np.ndarray, results: list[Result]) -> None:
                     "The states are finite, but their readings overflow float32: the directions "
                     "or their centre hold huge values. Scale them down."
                 )
-        if "tokens" in arrays and not np.isfinite(arrays["tokens"]).all():
+        if "tokens" in arrays and not np.isfinite(arrays["extremes"]).all():
             raise UserError(
                 "A token's reading is not finite. Either the directions hold huge values, or the "
                 "weights are damaged, or the steering is too strong."

@@ -1,7 +1,8 @@
 """A block's rows, and the tokens that are read for each."""
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,9 @@ from feelscope.transcripts.turns import Tokeniser, Turn, Wanted
 class Tokenised(NamedTuple):
     rows: list[RowLabels]
     spans: list[Span]
-    labels: dict[str, np.ndarray]  # of the traced tokens, as a block file stores them
+    # Of the traced tokens, as a block file stores them. Spelling each token is slow, so it is left
+    # until the device has its work.
+    labels: Callable[[], dict[str, np.ndarray]]
 
 
 def tokenise(
@@ -42,7 +45,7 @@ def tokenise(
             spans.append(_span(turn, [groups.get(x) for x in positions], first, tokeniser.context))
             if traced:
                 kinds.append(kinds_of(turn.segments, spans[-1].traced, len(spans[-1].sequence)))
-    return Tokenised(rows, spans, _labels(spans, kinds, tokeniser) if traced else {})
+    return Tokenised(rows, spans, partial(_labels, spans, kinds, tokeniser) if traced else dict)
 
 
 def _row(
