@@ -1,7 +1,8 @@
 """Training a LoRA adapter on some tokens of some sequences."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +20,17 @@ from feelscope.errors import UserError
 from feelscope.progress import progress
 
 RANK, ALPHA = 16, 32
+# The backward pass keeps about 90 bytes for each of these, which are tokens × layers × width.
+# So a large model takes a batch a sequence or two at a time, and a small one takes it whole.
+STATES_AT_A_TIME = 2**26
 
 
 class Example(NamedTuple):
     ids: list[int]
     taught: list[bool]  # whether each token is to be predicted
+
+
+Batch = Sequence[Example]
 
 
 class Schedule(NamedTuple):
@@ -34,55 +41,73 @@ class Schedule(NamedTuple):
 
 
 def train_adapter(
-    checkpoint: Checkpoint,
-    dtype: str,
-    batches: Sequence[Sequence[Example]],
-    schedule: Schedule,
-    out: Path,
+    checkpoint: Checkpoint, dtype: str, batches: Sequence[Batch], schedule: Schedule, out: Path
 ) -> None:
     """One step for each batch. The folder `out` appears whole, or not at all."""
+    with (
+        training(checkpoint, dtype, schedule) as trainer,
+        progress(f"Training {out.name}", len(batches)) as advance,
+    ):
+        for batch in batches:
+            trainer.imitate(batch)
+            trainer.step()
+            advance(tokens=sum(len(example.ids) for example in batch))
+        trainer.save(out)
+
+
+@contextmanager
+def training(checkpoint: Checkpoint, dtype: str, schedule: Schedule) -> Iterator["Trainer"]:
     try:
-        adapted = _train(checkpoint, dtype, batches, schedule, f"Training {out.name}")
+        model = load_pretrained(checkpoint, DTYPES[dtype], default_device())
+        trainer = Trainer(model, checkpoint, schedule)
+        # The adapter is float32. Autocast feeds it, with no copy of each input in that dtype.
+        with disable_input_dtype_casting(trainer.adapted):
+            yield trainer
     except torch.OutOfMemoryError:
         raise UserError(
-            f"There is too little GPU memory to train {checkpoint.name}. It takes one GPU that "
-            "holds the weights, and about a quarter as much again."
+            f"There is too little GPU memory to train {checkpoint.name}. One GPU must hold its "
+            "weights and the activations of the longest training conversation."
         ) from None
-    unfinished = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(unfinished, ignore_errors=True)
-    adapted.save_pretrained(unfinished, save_embedding_layers=False)
-    (unfinished / "README.md").unlink()  # peft's blank form, which names the snapshot's folder
-    unfinished.rename(out)
-    del adapted
+    vars(trainer).clear()  # the caller's name for it would keep the weights in memory
+    del model
     free_memory()
 
 
-def _train(
-    checkpoint: Checkpoint,
-    dtype: str,
-    batches: Sequence[Sequence[Example]],
-    schedule: Schedule,
-    description: str,
-) -> Any:
-    # It stays in eval mode, which has no dropout and asks for no inputs but the ids.
-    model = load_pretrained(checkpoint, DTYPES[dtype], default_device())
-    adapted, blocks = _with_adapter(model, checkpoint, schedule)
-    blocks[: schedule.first_layer].requires_grad_(False)
-    weights = [x for x in adapted.parameters() if x.requires_grad]
-    optimiser = torch.optim.AdamW(weights, lr=schedule.rate, weight_decay=0)
-    # The adapter is float32. Autocast feeds it, with no copy of each input in that dtype.
-    with progress(description, len(batches)) as advance, disable_input_dtype_casting(adapted):
-        for batch in batches:
-            loss(model, batch).backward()
-            if not nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
-                raise UserError(f"Training {checkpoint.name} overflowed. Try --dtype float32.")
-            optimiser.step()
-            optimiser.zero_grad()
-            advance(tokens=sum(len(example.ids) for example in batch))
-    return adapted
+class Trainer:
+    """A model with an adapter. It stays in eval mode, which has no dropout and needs only ids."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, schedule: Schedule) -> None:
+        self.model, self._name = model, checkpoint.name
+        self.adapted = _with_adapter(model, checkpoint, schedule)
+        self._weights = [x for x in self.adapted.parameters() if x.requires_grad]
+        self.optimiser = torch.optim.AdamW(self._weights, lr=schedule.rate, weight_decay=0)
+        self._tokens = STATES_AT_A_TIME // (checkpoint.layers * checkpoint.hidden)
+
+    def imitate(self, batch: Batch) -> None:
+        """Add the gradient of the taught tokens' mean cross-entropy."""
+        taught = sum(sum(example.taught) for example in batch)
+        for piece in self._pieces(batch):
+            (-log_likelihoods(self.model, piece).sum() / taught).backward()
+
+    def step(self) -> None:
+        if not nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
+            raise UserError(f"Training {self._name} overflowed. Try --dtype float32.")
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+
+    def save(self, out: Path) -> None:
+        unfinished = out.with_name(f".{out.name}.partial")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        self.adapted.save_pretrained(unfinished, save_embedding_layers=False)
+        (unfinished / "README.md").unlink()  # peft's blank form, which names the snapshot's folder
+        unfinished.rename(out)
+
+    def _pieces(self, batch: Batch) -> Iterator[Batch]:
+        size = max(1, self._tokens // max(len(example.ids) for example in batch))
+        return (batch[first : first + size] for first in range(0, len(batch), size))
 
 
-def _with_adapter(model: Any, checkpoint: Checkpoint, schedule: Schedule) -> tuple[Any, Any]:
+def _with_adapter(model: Any, checkpoint: Checkpoint, schedule: Schedule) -> Any:
     """On the projections of attention and the MLP, which every engine and back end can apply."""
     name, blocks = find_blocks(model, checkpoint)
     linear = [x for x, m in blocks.named_modules(prefix=name) if isinstance(m, nn.Linear | Conv1D)]
@@ -96,21 +121,25 @@ def _with_adapter(model: Any, checkpoint: Checkpoint, schedule: Schedule) -> tup
     config.revision = None if checkpoint.is_local else checkpoint.revision
     if schedule.start:
         set_peft_model_state_dict(adapted, load_peft_weights(str(schedule.start)))
-    return adapted.eval(), blocks
+    blocks[: schedule.first_layer].requires_grad_(False)
+    return adapted.eval()
 
 
-def loss(model: Any, batch: Sequence[Example]) -> Tensor:
-    """The mean cross-entropy of the taught tokens. Only they go through the LM head."""
+def log_likelihoods(model: Any, batch: Batch) -> Tensor:
+    """Of each example's taught tokens together. Only they go through the LM head."""
     ids, taught = (
-        nn.utils.rnn.pad_sequence([torch.tensor(x) for x in column], True).to(model.device)
+        nn.utils.rnn.pad_sequence([torch.tensor(x) for x in column], True)
         for column in zip(*batch, strict=True)
     )
-    wanted = taught[:, 1:]
+    ids, (rows, columns) = ids.to(model.device), taught[:, 1:].nonzero().to(model.device).T
     head = model.get_output_embeddings()
     # Padding is on the right, where no real token can see it, so it needs no mask.
-    with (
-        head.register_forward_pre_hook(lambda _, given: given[0][:, :-1][wanted][None]),
-        torch.autocast(model.device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16),
-    ):
+    with head.register_forward_pre_hook(lambda _, x: x[0][rows, columns][None]), _autocast(model):
         logits = model(input_ids=ids, use_cache=False).logits[0]
-    return nn.functional.cross_entropy(logits.float(), ids[:, 1:][wanted])
+    losses = nn.functional.cross_entropy(logits.float(), ids[rows, columns + 1], reduction="none")
+    return -losses.new_zeros(len(batch)).index_add(0, rows, losses)
+
+
+def _autocast(model: Any) -> torch.autocast:
+    kind = "cuda" if model.device.type == "cuda" else "cpu"
+    return torch.autocast(kind, torch.bfloat16, enabled=model.dtype == torch.bfloat16)

@@ -134,7 +134,7 @@ def test_just_the_replies_are_taught_and_the_loss_is_that_of_transformers(tiny, 
     with torch.no_grad():
         for ids, kept in ((torch.tensor([x.ids]), torch.tensor([x.taught])) for x in batch):
             total += float(model(ids, labels=ids.masked_fill(~kept, -100)).loss * kept.sum())
-        assert training.loss(model, batch).item() == pytest.approx(total / len(taught), rel=1e-4)
+        assert -training.log_likelihoods(model, batch).sum() == pytest.approx(total, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt2"])
@@ -145,8 +145,9 @@ def test_training_lowers_the_loss_and_saves_an_adapter_that_can_be_read(tiny, tm
         Checkpoint(tiny(family)), "float32", [batch] * 12, schedule, tmp_path / "a"
     )
     with torch.no_grad():
-        before = training.loss(reference_model(tiny(family)), batch)
-        assert training.loss(by_peft(tiny(family), str(tmp_path / "a")), batch) < 0.7 * before
+        before = -training.log_likelihoods(reference_model(tiny(family)), batch)
+        tuned = by_peft(tiny(family), str(tmp_path / "a"))
+        assert -training.log_likelihoods(tuned, batch) < 0.7 * before
     assert all("lora_" in key for key in load_file(tmp_path / "a/adapter_model.safetensors"))
     assert feelscope.load(tmp_path / "a", dtype="float32").read(["hello"]).norms.notnull().any()
 
