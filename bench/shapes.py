@@ -59,6 +59,13 @@ TINY = _sizes(2, 64, 128, 4, 2, 16) | {
 }
 TINY_GEMMA4 = GEMMA4 | TINY | {"global_head_dim": 32, "num_global_key_value_heads": 1}
 TINY_MOE = MOE | {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+# 26B A4B at an eighth of its width, with all its layers and experts.
+NARROW_MOE = _sizes(30, 352, 264, 4, 2, 64) | {
+    "vocab_size": 1024,
+    "moe_intermediate_size": 88,
+    "global_head_dim": 128,
+    "num_global_key_value_heads": 1,
+}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "gemma-3-12b": GEMMA3 | _sizes(48, 3840, 15360, 16, 8, 256),
@@ -69,6 +76,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma-4-26b-a4b": (
         GEMMA4 | MOE | _sizes(30, 2816, 2112, 16, 8, 256) | {"num_global_key_value_heads": 2}
     ),
+    "narrow-gemma-4-moe": GEMMA4 | MOE | NARROW_MOE,
     "smollm2-135m": SMOLLM2 | _sizes(30, 576, 1536, 9, 3, 64),
     "tiny-gemma-3": GEMMA3 | TINY,
     "tiny-gemma-4": TINY_GEMMA4,

@@ -11,6 +11,7 @@ from feelscope.engine.forest import Pack
 from feelscope.engine.forward import ForwardPass
 from feelscope.engine.products import product
 from feelscope.engine.rope import Rope
+from feelscope.engine.router import router_logits
 from feelscope.engine.steering import Intervention
 from feelscope.engine.transfer import upload
 from feelscope.engine.weights import ExpertWeights, LayerWeights, Weights
@@ -120,7 +121,7 @@ class Model(ForwardPass):
         assert self.architecture.experts
         sparse = self.kernels.experts(
             self._norm(state, weights.input_gain),
-            product(self._norm(state, weights.router_gain), weights.router),
+            router_logits(state, weights.router, self.architecture.eps),
             weights.expert_scale,
             weights.gate_up,
             weights.down,

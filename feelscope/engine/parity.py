@@ -15,6 +15,8 @@ from feelscope.engine.pretrained import find_blocks, load_pretrained, state_in
 FLOAT32_TOLERANCE = 1e-3
 # No float32 pass of quantised weights may be had, so rounding cannot be measured, only allowed for.
 QUANTISED_TOLERANCE = 0.1
+DIRECTIONS = 64  # random ones, which stand for the user's
+NORMAL_MAD = 0.6745  # the median absolute deviation, in standard deviations
 
 
 class LayerError(NamedTuple):
@@ -27,6 +29,35 @@ class LayerError(NamedTuple):
         return self.error <= self.tolerance
 
 
+class Rounding(NamedTuple):
+    """How far single tokens lie from float32 after a layer, with the errors of all before it.
+
+    A state's error is relative L2. A reading's is in standard deviations of that reading over the
+    tokens, as a root mean square over random directions.
+    """
+
+    layer: int
+    median_state: float
+    worst_state: float
+    median_reading: float
+    worst_reading: float
+
+
+def measure_rounding(layer: int, found: Tensor, exact: Tensor) -> Rounding:
+    """Of one layer's states, [token, hidden]. The first token is left out: no reply is read there,
+    and many models give it a state a hundred times as long as the others."""
+    found, exact = found[1:], exact[1:]
+    shape = exact.shape[1], DIRECTIONS
+    directions = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    readings = exact @ directions
+    # From the median deviation, since a few huge states would inflate the usual one.
+    spread = (readings - readings.median(dim=0).values).abs().median(dim=0).values / NORMAL_MAD
+    moved = ((found - exact) @ directions / spread).square().mean(dim=1).sqrt()
+    states = _errors(found, exact)
+    figures = states.median(), states.max(), moved.median(), moved.max()
+    return Rounding(layer, *(x.item() for x in figures))
+
+
 def last_path_states(model: ForwardPass, sequences: Sequence[Sequence[int]]) -> Tensor:
     """[layer, token, hidden] of the last sequence, which is read in one forest with the others."""
     (pack,) = (x for x in model.pack(sequences, 2**30) if len(sequences) - 1 in x.paths)
@@ -36,15 +67,15 @@ def last_path_states(model: ForwardPass, sequences: Sequence[Sequence[int]]) -> 
 
 def compare_layers(
     ours: Tensor, checkpoint: Checkpoint, ids: Sequence[int], dtype: str, has_experts: bool
-) -> list[LayerError]:
-    """In float32 the worst token counts. In bfloat16 the mean does, and it may be twice that of
-    transformers in bfloat16."""
+) -> tuple[list[LayerError], list[Rounding]]:
+    """Each side goes through all the layers on its own states, so errors add up as they do in use.
+
+    In float32 the worst token counts. In bfloat16 the mean does, and it may be twice that of
+    transformers in bfloat16. Quantised weights have no float32 pass, and so no `Rounding`.
+    """
     computed = DTYPES[dtype] if checkpoint.quantization else torch.float32
     exact = _transformers_states(checkpoint, ids, DTYPES[dtype], computed)
-
-    def errors(states: Tensor) -> Tensor:
-        return (states - exact).norm(dim=-1) / exact.norm(dim=-1)
-
+    errors = partial(_errors, exact=exact)
     if checkpoint.quantization:
         found = errors(ours).mean(dim=1)
         allowed = torch.full_like(found, QUANTISED_TOLERANCE)
@@ -56,7 +87,15 @@ def compare_layers(
         theirs = _transformers_states(checkpoint, ids, DTYPES[dtype], DTYPES[dtype])
         found, allowed = errors(ours).mean(dim=1), 2 * errors(theirs).mean(dim=1)
     pairs = zip(found.tolist(), allowed.tolist(), strict=True)
-    return [LayerError(layer, *pair) for layer, pair in enumerate(pairs)]
+    measured = range(0 if checkpoint.quantization else len(exact))
+    return (
+        [LayerError(layer, *pair) for layer, pair in enumerate(pairs)],
+        [measure_rounding(layer, ours[layer], exact[layer]) for layer in measured],
+    )
+
+
+def _errors(found: Tensor, exact: Tensor) -> Tensor:
+    return (found - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
 def _transformers_states(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from feelscope.engine.architecture import Architecture, Attention
 from feelscope.engine.products import for_product
+from feelscope.engine.router import router_terms
 from feelscope.engine.streaming import one_ahead
 from feelscope.engine.tensors import EMBEDDING, HEAD, StoredTensors, TensorSource
 
@@ -16,8 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    router_gain: Tensor
-    router: Tensor
+    router: Tensor  # see `router_terms`
     expert_scale: Tensor
     input_gain: Tensor
     gate_up: Tensor  # [expert, 2 * width, hidden]
@@ -104,9 +104,9 @@ class Weights:
         )
 
     def _experts(self, at: str) -> ExpertWeights:
+        gain = self._get(f"{at}router.scale").float() * self._architecture.hidden**-0.5
         return ExpertWeights(
-            router_gain=self._get(f"{at}router.scale").float() * self._architecture.hidden**-0.5,
-            router=self._matrix(f"{at}router.proj"),
+            router=router_terms(self._joined(f"{at}router.proj.weight"), gain, self._dtype),
             expert_scale=self._get(f"{at}router.per_expert_scale").float(),
             input_gain=self._gain(f"{at}pre_feedforward_layernorm_2"),
             gate_up=self._joined(f"{at}experts.gate_up_proj"),

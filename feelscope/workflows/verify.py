@@ -1,7 +1,7 @@
 """`feelscope verify`."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from feelscope.engine.device import (
 from feelscope.engine.forward import ForwardPass
 from feelscope.engine.loading import choose_engine, load_model
 from feelscope.engine.model import Model
-from feelscope.engine.parity import LayerError, compare_layers, last_path_states
+from feelscope.engine.parity import LayerError, Rounding, compare_layers, last_path_states
 from feelscope.engine.selfcheck import check_kernels, check_readers
 from feelscope.engine.speed import product_ceiling, timed
 from feelscope.experiment.stories import DEFAULT_NEUTRAL
@@ -47,6 +47,7 @@ class Verification:
     kernels: list[Comparison]
     layers: list[LayerError]
     speed: Speed | None
+    rounding: list[Rounding] = field(default_factory=list)  # by layer
 
     @property
     def passed(self) -> bool:
@@ -61,8 +62,8 @@ def verify(
     engine: str = "auto",
     stream_weights: bool = False,
 ) -> Verification:
-    """Check each kernel against its reference and each layer against transformers, then time the
-    forward pass."""
+    """Check each kernel against its reference and each layer against transformers, measure how far
+    single tokens lie from float32 through all the layers, and time the forward pass."""
     checkpoint, device, dtype = Checkpoint(str(model)), default_device(), choose_dtype(dtype)
     kernels, engine = choose_kernels(kernels, device, dtype), choose_engine(checkpoint, engine)
     setting = f"{checkpoint.name}, {dtype}, {kernels} kernels, {device.type}, {engine} engine"
@@ -81,8 +82,10 @@ def verify(
     del loaded
     free_memory()
     log.info("Running transformers.")
-    layers = compare_layers(ours, checkpoint, sequences[-1], dtype, bulk.has_experts)
-    return Verification(setting, compared, layers, speed if all(x.passed for x in layers) else None)
+    layers, rounding = compare_layers(ours, checkpoint, sequences[-1], dtype, bulk.has_experts)
+    if not all(x.passed for x in layers):
+        return Verification(setting, compared, layers, None)
+    return Verification(setting, compared, layers, speed, rounding)
 
 
 def _kernel_checks(checkpoint: Checkpoint, engine: str, dtype: str) -> list[Comparison]:

@@ -1,0 +1,29 @@
+"""A router's logits in float32, at about the cost of one bfloat16 product.
+
+Rounding that changes a token's experts moves its state far more than rounding itself does. So the
+router adds none of its own to the state that it is given.
+"""
+
+import torch
+from torch import Tensor
+
+from feelscope.engine.products import product
+
+
+def router_terms(matrix: Tensor, gain: Tensor, dtype: torch.dtype) -> Tensor:
+    """[term, expert, hidden] in `dtype`. They sum to the matrix [expert, hidden] times the gain of
+    the norm before it, of which two bfloat16 terms keep 16 bits."""
+    whole = matrix.float() * gain
+    high = whole.to(dtype)
+    return whole[None] if dtype == torch.float32 else torch.stack([high, (whole - high).to(dtype)])
+
+
+def router_logits(state: Tensor, terms: Tensor, eps: float) -> Tensor:
+    """Float32 [token, expert], of the state's RMS norm, whose divisor is applied last."""
+    if state.is_cpu or state.dtype == torch.float32:
+        scores = product(state.float(), terms.float().sum(dim=0).T)
+    else:
+        each = torch.mm(state, terms.flatten(0, 1).T, out_dtype=torch.float32)
+        scores = each.unflatten(1, terms.shape[:2]).sum(dim=1)
+    length = torch.linalg.vector_norm(state, dim=1, keepdim=True, dtype=torch.float32)
+    return scores.mul_(length.square_().div_(state.shape[1]).add_(eps).rsqrt_())
