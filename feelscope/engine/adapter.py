@@ -24,6 +24,15 @@ OTHER_SENSES = re.compile("vision|visual|image|audio|multi_modal")  # modules th
 ON_A_PROJECTION = re.compile(
     r".*\.\d+\..*(?<!\.dt)_proj\.lora_(A\.weight|B\.weight|magnitude_vector)"
 )
+ROOT = "base_model.model."  # peft's keys begin with this
+# An adapter names the decoder as the class that it was trained on does: a text-only model, a
+# multimodal one, or a multimodal one before transformers 4.52. Each has its name for the head.
+TEXT_ONLY = "model"
+HEADS = {
+    TEXT_ONLY: "lm_head",
+    "model.language_model": "lm_head",
+    "language_model.model": "language_model.lm_head",
+}
 
 
 class Adapter:
@@ -58,6 +67,17 @@ class Adapter:
         return {key: x.shape for key, x in TensorFile(self.folder / WEIGHTS).entries().items()}
 
     @property
+    def text_keys(self) -> list[str]:
+        """The names of its tensors, but for those in modules that no text meets."""
+        return [key for key in self.shapes if not OTHER_SENSES.search(key)]
+
+    @property
+    def decoder(self) -> str | None:
+        """Its name for the module that holds the blocks, if that is one of `HEADS`."""
+        found = (x for key in self.text_keys for x in HEADS if key.startswith(f"{ROOT}{x}.layers."))
+        return next(found, None)
+
+    @property
     def changes_its_base(self) -> bool:
         return self.config.get("init_lora_weights", True) not in KEEPS_THE_BASE
 
@@ -65,8 +85,7 @@ class Adapter:
     def is_plain(self) -> bool:
         """Whether all that it does is to change the matrices of attention and the MLP."""
         unusual = self.changes_its_base or any(self.config.get(key) for key in VARIANTS)
-        keys = (key for key in self.shapes if not OTHER_SENSES.search(key))
-        return not unusual and all(map(ON_A_PROJECTION.fullmatch, keys))
+        return not unusual and all(map(ON_A_PROJECTION.fullmatch, self.text_keys))
 
     @property
     def rank(self) -> int:
@@ -77,6 +96,8 @@ class Adapter:
         for key in ("use_dora", "modules_to_save"):
             if self.config.get(key):
                 return f"sets {key}"
+        if not self.text_keys:
+            return "changes no module that a text passes through"
         return None if self.is_plain else "changes more than the matrices of attention and the MLP"
 
     @property

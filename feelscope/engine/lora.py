@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from feelscope.engine.adapter import Adapter
+from feelscope.engine.adapter import HEADS, OTHER_SENSES, TEXT_ONLY, Adapter
 from feelscope.engine.tensors import StoredTensors
 from feelscope.errors import UserError, first_line
 
@@ -21,15 +21,15 @@ def attach(model: Any, adapter: Adapter, device: torch.device) -> PeftModel:
             model.resize_token_embeddings(adapter.vocabulary, mean_resizing=False)
         config = LoraConfig.from_pretrained(str(adapter.folder))
         config.inference_mode = True
-        with _placeholders(model, device):
+        with _placeholders(model, device), _as_named_by(adapter, model) as named:
             # To rewrite the base, as PiSSA does, peft needs an adapter with values.
-            adapted = PeftModel(model, config, low_cpu_mem_usage=not adapter.changes_its_base)
+            adapted = PeftModel(named, config, low_cpu_mem_usage=not adapter.changes_its_base)
             report = adapted.load_adapter(
                 adapter.folder,
                 "default",
                 torch_device=str(device),
                 low_cpu_mem_usage=True,
-                key_mapping=getattr(model, "_checkpoint_conversion_mapping", {}),
+                key_mapping=getattr(named, "_checkpoint_conversion_mapping", {}),
                 strict_adapter_check="ignore",
             )
     except torch.OutOfMemoryError:
@@ -39,11 +39,36 @@ def attach(model: Any, adapter: Adapter, device: torch.device) -> PeftModel:
         raise UserError(f"The adapter {adapter.name} does not fit its base: {cause}") from error
     # peft would go on without them, and so give the base's numbers under the adapter's name.
     for keys, fault in ((report.missing_keys, "lacks"), (report.unexpected_keys, "also has")):
-        if keys:
+        if keys := [key for key in keys if not OTHER_SENSES.search(key)]:
             raise UserError(
                 f"The adapter {adapter.name} does not fit its base: it {fault} {min(keys)}."
             )
     return adapted
+
+
+def decoder_name(model: Any) -> str | None:
+    """The model's name for the module that holds its blocks, if that is one of `HEADS`."""
+    modules = dict(model.named_modules())
+    return next((name for name in HEADS if f"{name}.layers" in modules), None)
+
+
+@contextmanager
+def _as_named_by(adapter: Adapter, model: Any) -> Iterator[Any]:
+    """The model's own decoder and head, under the adapter's names for them, with no vision tower.
+
+    Renaming the adapter's keys would not do: its config holds patterns of names too.
+    """
+    theirs, ours = adapter.decoder, decoder_name(model)
+    if not theirs or not ours or (theirs == ours and (ours == TEXT_ONLY or not adapter.is_plain)):
+        yield model
+        return
+    shell, head = nn.Module(), HEADS[theirs]
+    if "." in theirs:
+        shell.set_submodule(theirs.partition(".")[0], nn.Module())
+    shell.set_submodule(theirs, model.get_submodule(ours))
+    shell.set_submodule(head, model.get_output_embeddings())
+    yield shell
+    model.set_output_embeddings(shell.get_submodule(head))  # which peft may have wrapped
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """LoRA adapters, against peft."""
 
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +14,10 @@ import feelscope
 from bench.small_models import write_small
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.generation.backends import BackendSpec
+from feelscope.engine.generation.vllm_backend import VllmBackend
 from feelscope.engine.loading import load_model
 from feelscope.errors import UserError
-from support.adapters import by_peft, write_adapter
+from support.adapters import by_peft, edit_config, write_adapter, write_crossed
 from support.gemma import make_multimodal_checkpoint
 from support.generation import DIRECTIONS, check_greedy
 from support.grids import thinned
@@ -31,11 +31,6 @@ IDS = list(range(6, 30))
 def states(name, **options):
     model = load_model(Checkpoint(str(name)), dtype="float32", **options)
     return model, torch.stack([x.cpu().clone() for _, x in model.run(model.pack([IDS])[0])])
-
-
-def edit_config(folder, **changes):
-    path = Path(folder, "adapter_config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 ADAPTERS = [
@@ -117,6 +112,40 @@ def test_an_adapter_of_a_multimodal_gemma(tmp_path):
     assert relative_error(found, reference_states(by_peft(base, adapter), IDS)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "trained_on", "used_on"),
+    [
+        ("gemma4", "text", "multimodal"),
+        ("gemma3", "multimodal", "text"),
+        *thinned(
+            [
+                ("gemma3", "old", "multimodal"),
+                ("gemma3", "text", "multimodal"),
+                ("gemma4", "multimodal", "text"),
+            ],
+            3,
+        ),
+    ],
+)
+def test_one_that_was_trained_on_another_form_of_its_base(tmp_path, family, trained_on, used_on):
+    adapter, merged = write_crossed(tmp_path, family, trained_on, used_on)
+    wanted = reference_states(reference_model(merged), IDS)
+    for engine, streamed in [("native", False), ("transformers", False), ("transformers", True)]:
+        found = states(adapter, engine=engine, stream_weights=streamed)[1]
+        assert relative_error(found, wanted) < 1e-4
+    assert relative_error(states(tmp_path / used_on)[1], wanted) > 0.1
+    check_greedy(BackendSpec(adapter, "transformers", "float32").open(), merged, cap=4)
+
+
+def test_a_text_only_one_brings_its_head_to_a_multimodal_base(tmp_path):
+    head = {"modules_to_save": ["lm_head"]}
+    forms = "gemma3", "text", "multimodal"
+    adapter, merged = write_crossed(tmp_path, *forms, head, tie_word_embeddings=False)
+    ours, found = states(adapter)
+    wanted = reference_model(merged)(torch.tensor([IDS])).logits[0]
+    assert relative_error(ours.logits(found[-1]), wanted) < 1e-4
+
+
 @pytest.mark.parametrize("engine", ["native", "transformers"])
 def test_one_beside_full_weights_is_applied_once(tiny, tmp_path, engine):
     folder = shutil.copytree(tiny(), tmp_path / "both")
@@ -153,8 +182,8 @@ def test_the_adapter_is_part_of_the_models_identity(tiny, tmp_path):
         feelscope.project(*arguments, model=adapter, out=tmp_path / "out")
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
-@pytest.mark.parametrize("change", ["drop", "rename", "reshape"])
+@pytest.mark.parametrize("engine", ["native", "transformers", "vllm"])
+@pytest.mark.parametrize("change", ["drop", "rename", "rename all", "reshape"])
 def test_one_that_does_not_fit_is_refused(tiny, tmp_path, engine, change):
     path = Path(write_adapter(tiny(), tmp_path), "adapter_model.safetensors")
     tensors = {name: x.clone() for name, x in load_file(path).items()}
@@ -163,9 +192,15 @@ def test_one_that_does_not_fit_is_refused(tiny, tmp_path, engine, change):
         "rename": {name.replace("layers.3", "layers.9"): tensor},
         "reshape": {name: tensor[1:]},
     }
-    save_file(tensors | other.get(change, {}), path)
+    tensors |= other.get(change, {})
+    if change == "rename all":
+        tensors = {key.replace("layers", "blocks"): x for key, x in tensors.items()}
+    save_file(tensors, path)
     with pytest.raises(UserError, match="does not fit its base"):
-        states(tmp_path, engine=engine)
+        if engine == "vllm":  # before it starts, so vLLM need not be installed
+            VllmBackend(Checkpoint(str(tmp_path)), "float32", concurrency=1)
+        else:
+            states(tmp_path, engine=engine)
 
 
 @pytest.mark.parametrize(
@@ -184,8 +219,6 @@ def test_a_config_that_cannot_be_followed_names_the_cause(tiny, tmp_path, change
 
 
 def test_what_vllm_cannot_apply_is_refused_before_it_starts(tiny, tmp_path):
-    from feelscope.engine.generation.vllm_backend import VllmBackend
-
     checkpoint = Checkpoint(write_adapter(tiny(), tmp_path, use_dora=True))
     with pytest.raises(UserError, match=r"use_dora.*--backend transformers"):
         VllmBackend(checkpoint, "float32", concurrency=1)

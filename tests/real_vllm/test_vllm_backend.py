@@ -6,8 +6,9 @@ import pytest
 from feelscope.engine.generation import vllm_backend
 from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Request, Sampling, converse
+from feelscope.engine.generation.engine_process import Continuation
 from feelscope.errors import UserError
-from support.adapters import write_adapter
+from support.adapters import write_adapter, write_crossed
 from support.generation import (
     QUESTIONS,
     ask,
@@ -22,10 +23,13 @@ from support.tiny import make_checkpoint
 NO_CHANGE = interventions([("add", "calm", 1, 0), ("add", "calm", 1, 0), ("add", "calm", 3, 0)])
 
 
+def head_sizes(family):
+    """vLLM's attention takes no head smaller than this."""
+    return {"head_dim": 32} | ({"global_head_dim": 64} if family == "gemma4" else {})
+
+
 def model_folder(tmp_path, family):
-    # vLLM's attention takes no head smaller than this.
-    sizes = {"head_dim": 32} | ({"global_head_dim": 64} if family == "gemma4" else {})
-    return make_checkpoint(tmp_path / family, family, **sizes)
+    return make_checkpoint(tmp_path / family, family, **head_sizes(family))
 
 
 def start(folder, engine_args, steering=()):
@@ -38,19 +42,45 @@ def here(monkeypatch):
     monkeypatch.setattr(vllm_backend, "EngineProcess", lambda make, _name: make())
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4"])
-def test_steering_equals_a_plain_hook_without_a_restart(tmp_path, engine_args, family):
-    folder = model_folder(tmp_path, family)
-    with start(folder, engine_args, NO_CHANGE) as backend:
+def continued(engine, ids, cap):
+    engine.start(Continuation(0, ids, cap, temperature=0, seed=0))
+    while not (finished := engine.step()):
+        pass
+    return finished[0]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_multimodal_gemma_is_adapted_steered_and_cached(tmp_path, engine_args, family):
+    """All in one, because an engine is slow to start. The adapter was trained on the text model."""
+    sizes = head_sizes(family) | {"tie_word_embeddings": False}
+    adapter, merged = write_crossed(tmp_path, family, "text", "multimodal", **sizes)
+    with start(adapter, engine_args, NO_CHANGE) as backend:
         engine = backend.engine
-        check_sweep(backend, folder, cap=6)
-        assert backend.engine is engine
+        check_sweep(backend, merged, cap=4)
+
+        prompt = list(range(10, 72))  # so its reply ends the second block of 32
+        reply = continued(engine, prompt, cap=4).ids
+        assert reply != greedy_reference(str(tmp_path / "multimodal"), prompt, 4)
+        history = [*prompt, *reply, 7, 8]
+        second = continued(engine, history, cap=2)
+        assert (second.cached, second.ids) == (64, greedy_reference(merged, history, 2))
+
+        backend.steer(interventions([("add", "calm", 1, 0.4)]))
+        assert backend.engine is engine and continued(engine, history, cap=1).cached == 0
 
 
-def test_the_users_engine_arguments_cannot_switch_steering_off(tmp_path, engine_args):
-    folder = model_folder(tmp_path, "llama")
-    with start(folder, engine_args | {"additional_config": {"mine": 1}}, NO_CHANGE) as backend:
-        check_greedy(backend, folder, [("add", "desperate", 1, 0.6)], cap=6)
+def test_a_multimodal_adapter_of_a_text_only_gemma(tmp_path, engine_args, here):
+    sizes = head_sizes("gemma3") | {"tie_word_embeddings": False}
+    adapter, merged = write_crossed(tmp_path, "gemma3", "multimodal", "text", **sizes)
+    with start(adapter, engine_args) as backend:
+        check_greedy(backend, merged, cap=4)
+
+
+def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path, engine_args, here):
+    """The adapter fits its base, but vLLM is told to make room for only some of it."""
+    adapter = write_adapter(model_folder(tmp_path, "llama"), tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"leave out the adapter's model.layers.0.mlp.down_proj"):
+        start(adapter, engine_args | {"lora_target_modules": ["o_proj"]})
 
 
 def test_steering_survives_compilation_and_its_cache(tmp_path, engine_args, monkeypatch, here):
@@ -137,9 +167,9 @@ def test_a_next_turn_goes_ahead_of_new_conversations_and_finds_its_history(
 
 
 def test_an_adapter_is_applied_and_steered(tmp_path, engine_args):
-    """It lies beside its base's weights, and one of its modules has a rank of its own."""
+    """It lies beside its base's weights, and one of its modules has a rank of its own. The user's
+    additional_config must not switch steering off."""
     folder, ranks = model_folder(tmp_path, "llama"), {"down_proj": 12}
     merged = write_adapter(folder, folder, merged=tmp_path / "merged", rank_pattern=ranks)
-    with start(folder, engine_args, NO_CHANGE) as backend:
-        check_greedy(backend, merged, cap=6)
-        check_greedy(backend, merged, [("add", "desperate", 1, 0.6)], cap=6)
+    with start(folder, engine_args | {"additional_config": {"mine": 1}}, NO_CHANGE) as backend:
+        check_sweep(backend, merged, cap=4)

@@ -32,6 +32,7 @@ VLLM_TUNING = (
     "kv_cache_memory_bytes",
     "max_num_batched_tokens",
     "max_num_seqs",
+    "prefix_cache_retention_interval",
     "tensor_parallel_size",
 )
 

@@ -3,7 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from feelscope.engine.adapter import Adapter
@@ -37,6 +40,7 @@ class VllmBackend(LocalBackend):
         self._dtype, self._engine_args = dtype, dict(engine_args or {})
         self._slots: Counter[int] = Counter()  # how many interventions each layer's hook can hold
         self.engine: Engine | None = None
+        self._files = ExitStack()  # that the engine reads
         self.cached_tokens = 0  # of all prompts so far
         try:
             self.steer(interventions)
@@ -48,6 +52,7 @@ class VllmBackend(LocalBackend):
         if self.engine is not None:
             self.engine.close()
             self.engine = None
+        self._files.close()
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
         assert self.engine
@@ -71,14 +76,23 @@ class VllmBackend(LocalBackend):
         self.engine.reset(interventions)
 
     def _launch(self) -> Engine:
-        stop_ids, adapter = self.checkpoint.stop_ids, self.checkpoint.adapter
-        folder = str(adapter.folder) if adapter else None
-        make = partial(VllmEngine, self._arguments(), stop_ids, bool(self._slots), folder)
+        arguments, stop_ids = self._arguments(), self.checkpoint.stop_ids
+        make = partial(VllmEngine, arguments, stop_ids, bool(self._slots), self._adapter_folder())
         engine = EngineProcess(make, f"vLLM with {self.checkpoint.name}")
         self.context = min(self.checkpoint.context, engine.context)
         if self.context < self.checkpoint.context:
             log.warning("vLLM holds only %d tokens of the model's context.", self.context)
         return engine
+
+    def _adapter_folder(self) -> str | None:
+        if self.checkpoint.adapter is None:
+            return None
+        # peft takes seconds to import.
+        from feelscope.engine.generation.vllm_adapter import write_for_vllm
+
+        folder = self._files.enter_context(TemporaryDirectory(prefix="feelscope-"))
+        write_for_vllm(self.checkpoint, Path(folder))
+        return folder
 
     def _arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {
@@ -89,6 +103,8 @@ class VllmBackend(LocalBackend):
             "skip_tokenizer_init": True,
             "language_model_only": True,
             "enable_prefix_caching": True,
+            # By default, sliding layers keep only a prompt's end, and so lose the reply after it.
+            "prefix_cache_retention_interval": None,
             "scheduling_policy": "priority",
             "max_model_len": -1,  # the model's context, or as much of it as the memory holds
             "disable_log_stats": True,
@@ -111,13 +127,12 @@ def _check_steering(checkpoint: Checkpoint, interventions: Sequence[Intervention
             f"The state of {checkpoint.name} has several streams, which vLLM cannot steer. "
             "Use --backend transformers."
         )
-    if checkpoint.config.model_type not in FAMILIES and any(
-        x.kind == "clamp" for x in interventions
-    ):
-        log.warning(
-            "A clamp in vLLM takes a block's two outputs to sum to its state. That is untested for "
-            "%s, and some architectures differ. --backend transformers does not assume it.",
-            checkpoint.name,
+    # A clamp takes a block's two outputs to sum to its state. In Cohere's, for one, they do not.
+    family = checkpoint.config.model_type
+    if family not in FAMILIES and any(x.kind == "clamp" for x in interventions):
+        raise UserError(
+            f"vLLM cannot clamp {checkpoint.name}: we do not know where it holds the state of a "
+            f"{family} model. Use --backend transformers."
         )
 
 

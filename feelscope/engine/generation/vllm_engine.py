@@ -14,6 +14,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_RAISE_ON_LOGIT_NANS": "1",
 }
+ADAPTER_ID = 1
 SOCKET_NAME = 37  # characters that vLLM adds to the folder of its sockets
 
 
@@ -86,9 +87,23 @@ def _load_adapter(engine: Any, folder: str) -> Any:
     """Now, so that one that does not fit fails before any reply is begun."""
     from vllm.lora.request import LoRARequest
 
-    request = LoRARequest("adapter", 1, folder)
+    request = LoRARequest("adapter", ADAPTER_ID, folder)
     engine.add_lora(request)
+    # Each worker of a pipeline has only some of the layers.
+    if unused := set.intersection(*engine.collective_rpc(_unused_modules)):
+        raise ValueError(
+            f"it would leave out the adapter's {min(unused)}. "
+            "Use --backend transformers, or merge the adapter with peft"
+        )
     return request
+
+
+def _unused_modules(worker: Any) -> set[str]:
+    """Those of the adapter that vLLM's own model has no place for. It would say nothing of them."""
+    manager = worker.model_runner.lora_manager._adapter_manager
+    adapter = manager.get_adapter(ADAPTER_ID)
+    used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+    return {name for name, weights in adapter.loras.items() if id(weights) not in used}
 
 
 def _launch(arguments: dict[str, Any]) -> Any:
