@@ -47,15 +47,16 @@ class Model(ForwardPass):
         mask = ForestMask(pack.depth, pack.end, self.device)
         rotations = self._rotations(pack)
         normed = self._norm(state, gains[0])
-        for number, layer in enumerate(self.weights.each_layer(len(gains))):
-            attention = self.architecture.layers[number]
+        layers = self.weights.each_layer(len(gains))
+        for number in range(len(gains)):
+            layer, attention = next(layers), self.architecture.layers[number]
             next_gain = gains[number + 1] if number + 1 < len(gains) else None
             steering = [x.to(self.device) for x in interventions if x.layer == number]
             mixed = self._attend(normed, layer, attention, mask, rotations[attention.rope])
             for rows in self._chunks(len(pack)):
                 self._finish_layer(state[rows], normed[rows], mixed[rows], layer, next_gain)
                 self._steer(state[rows], normed[rows], steering, next_gain)
-            del mixed
+            del mixed, layer  # a streamed layer makes room for the one after next
             self.weights.require_unchanged()
             yield number, state
 

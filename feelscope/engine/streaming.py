@@ -1,11 +1,14 @@
 """Bringing in one layer's weights at a time, while the layer before is computed."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
 import torch
+from greenlet import getcurrent, greenlet
 
 T = TypeVar("T")
 
@@ -23,34 +26,78 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def one_ahead(load: Callable[[int], T], count: int, device: torch.device) -> Generator[T]:
-    """`load(0)` to `load(count - 1)`, each made in a thread while the one before is in use.
+class LayerStream(Generic[T]):
+    """The first layer stays on the device, so that no pass begins by waiting for the disk.
 
-    On a GPU the copies have a stream of their own, whose allocator knows nothing of the queued
-    work that still uses a dropped layer. So a load starts only once that work is done.
+    On a GPU the copies have one stream for good: the allocator keeps its freed memory by stream.
     """
-    runtime: Any = torch.get_device_module(device)
-    copies = runtime.Stream()
 
-    def now() -> Any:
-        event = runtime.Event()
+    def __init__(self, first: T, device: torch.device) -> None:
+        self._first = first
+        self._runtime: Any = torch.get_device_module(device)
+        self._copies = self._runtime.Stream()
+
+    def layers(self, load: Callable[[int], T], depth: int) -> Generator[T]:
+        """The first layer, and then `load(1)` to `load(depth - 1)`. Drop each before asking for
+        the next, and no more than three are held."""
+        sweep, running = partial(self._sweep, load), getcurrent()
+        if not isinstance(running, _Pass):
+            yield from sweep(depth)
+            return
+        for number in range(depth):
+            yield running.parent.switch(_Request(sweep, number, depth))
+
+    def _sweep(self, load: Callable[[int], T], depth: int) -> Generator[T]:
+        """Each is made in a thread while the one before is in use."""
+        ready = [self._first]  # popped as it is given, so that this frame does not hold it
+        with ThreadPoolExecutor(1) as thread:
+            for number in range(1, depth):
+                coming = thread.submit(self._fetch, load, number, self._now())
+                yield ready.pop()
+                ready.append(coming.result())
+        yield ready.pop()
+
+    def _fetch(self, load: Callable[[int], T], number: int, dropped: Any) -> T:
+        # The copies' allocator knows nothing of the queued work that still uses a dropped layer.
+        dropped.synchronize()
+        with self._runtime.stream(self._copies), torch.no_grad():
+            loaded = load(number)
+            self._now().synchronize()
+        return loaded
+
+    def _now(self) -> Any:
+        event = self._runtime.Event()
         event.record()
         return event
 
-    def fetch(number: int, dropped: Any) -> T:
-        dropped.synchronize()
-        with runtime.stream(copies), torch.no_grad():
-            loaded = load(number)
-            now().synchronize()
-        return loaded
 
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(fetch, 0, now())
-        try:
-            for number in range(1, count + 1):
-                layer = coming.result()
-                if number < count:
-                    coming = thread.submit(fetch, number, now())
-                yield layer
-        finally:
-            now().synchronize()
+class _Pass(greenlet):
+    """Work that pauses whenever it wants a streamed layer."""
+
+
+class _Request(NamedTuple):
+    sweep: Callable[[int], Generator[Any]]
+    number: int
+    depth: int
+
+
+def in_step(works: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of work on one model. Where its weights stream, all go through a layer before
+    the next comes, so that it is read once for them all."""
+    passes = [_Pass(work) for work in works]
+    with ExitStack() as stack:
+        for each in passes:
+            stack.callback(each.throw)  # ends those that another's error has left waiting
+        said = {each: each.switch() for each in passes}  # a request, or at last the result
+        while waiting := [said[each] for each in passes if not each.dead]:
+            depth = max(request.depth for request in waiting)
+            with closing(waiting[0].sweep(depth)) as layers:
+                for number in range(depth):
+                    _serve(said, number, next(layers))
+    return list(said.values())
+
+
+def _serve(said: dict[_Pass, Any], number: int, layer: object) -> None:
+    for each, request in said.items():
+        if not each.dead and request.number == number:
+            said[each] = each.switch(layer)

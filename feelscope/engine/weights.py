@@ -9,7 +9,7 @@ from torch import Tensor
 from feelscope.engine.architecture import Architecture, Attention
 from feelscope.engine.products import for_product
 from feelscope.engine.router import router_terms
-from feelscope.engine.streaming import one_ahead
+from feelscope.engine.streaming import LayerStream
 from feelscope.engine.tensors import EMBEDDING, HEAD, StoredTensors, TensorSource
 
 Shapes = dict[str, tuple[int, ...]]
@@ -135,12 +135,18 @@ class Weights:
 
 
 class StreamedWeights(Weights):
-    """Only the embedding stays. Each pass reads the layers again, one ahead of the one in use."""
+    """The embedding and the first layer stay. The others are read again, one ahead of their use."""
 
     streamed = True
 
+    def __init__(
+        self, architecture: Architecture, source: TensorSource, dtype: torch.dtype, depth: int
+    ) -> None:
+        super().__init__(architecture, source, dtype, depth)
+        self._stream = LayerStream(self._layer(0), self.embedding.device)
+
     def each_layer(self, depth: int) -> Iterator[LayerWeights]:
-        return one_ahead(self._layer, depth, self.embedding.device)
+        return self._stream.layers(self._layer, depth)
 
 
 def tensor_shapes(architecture: Architecture, depth: int) -> Shapes:

@@ -3,15 +3,20 @@
 import logging
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
+import feelscope
 from bench.architectures import worst_errors
 from feelscope.engine import loading, streaming
 from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.forward import ForwardPass
 from feelscope.engine.loading import load_model
 from feelscope.engine.tensors import StoredTensors
+from feelscope.experiment.projecting import source
+from support.projecting import random_chats, read_file, write_directions, write_lines
 from support.reference import reference_model
 from support.tiny import make_checkpoint
 
@@ -40,14 +45,63 @@ def test_no_more_than_three_layers_are_ever_held(tmp_path, monkeypatch, engine):
     monkeypatch.setattr("feelscope.engine.weights.for_product", lambda matrix: matrix.T)
     assert len(list(ours.run(ours.pack([[7, 8, 9]])[0]))) == 9
     layer = sum(x.numel() for x in reference_model(folder).model.layers[0].parameters())
-    assert sum(size for _, size in alive) > 8.9 * layer and 0.9 * layer < max(peaks) <= 3 * layer
+    # The first was read as the model loaded, and stays.
+    assert sum(size for _, size in alive) == pytest.approx(8 * layer, rel=0.01)
+    assert 0.9 * layer < max(peaks) <= 2 * layer
 
 
 def test_the_next_layer_is_read_while_this_one_is_in_use(device):
     begun = [threading.Event() for _ in range(4)]
-    for number in streaming.one_ahead(lambda n: begun[n].set() or n, 4, device):
+    for number in streaming.LayerStream(0, device).layers(lambda n: begun[n].set() or n, 4):
         assert number == 3 or begun[number + 1].wait(30)
         assert not any(event.is_set() for event in begun[number + 2 :])
+
+
+def test_passes_in_step_share_each_layer_whatever_their_depths_and_numbers(device):
+    stream, loads = streaming.LayerStream(0, device), []
+
+    def passes(*depths):
+        return [list(stream.layers(lambda n: loads.append(n) or n, depth)) for depth in depths]
+
+    found = streaming.in_step([partial(passes, 2, 3), partial(passes), partial(passes, 4, 1)])
+    assert found == [[[0, 1], [0, 1, 2]], [], [[0, 1, 2, 3], [0]]]
+    assert loads == [1, 2, 3, 1, 2]
+
+
+def test_an_error_in_one_pass_ends_the_others(device):
+    stream, ended = streaming.LayerStream(0, device), []
+
+    def work(fails_at):
+        try:
+            return [1 / (fails_at - layer) for layer in stream.layers(int, 4)]
+        finally:
+            ended.append(fails_at)
+
+    with pytest.raises(ZeroDivisionError):
+        streaming.in_step([partial(work, 9), partial(work, 2)])
+    assert ended == [2, 9]
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_blocks_share_a_sweep_and_keep_their_numbers(tiny, tmp_path, monkeypatch, engine):
+    """As on a GPU, where one block is too little work to hide the reading of a layer."""
+    chats = write_lines(tmp_path / "chats.jsonl", random_chats(4, turns=2))
+    directions, reads = write_directions(tmp_path / "set.safetensors"), []
+    read = StoredTensors._read
+    monkeypatch.setattr(source, "BLOCK_ROWS", 2)
+    monkeypatch.setattr(StoredTensors, "_read", lambda *x: reads.append(1) or read(*x))
+
+    def project(name, tokens, **options):
+        monkeypatch.setattr(ForwardPass, "sweep_tokens", tokens)
+        reads.clear()
+        options |= {"model": tiny("gemma4"), "engine": engine, "stream_weights": True}
+        (path,) = feelscope.project(chats, directions, out=tmp_path / name, **options)
+        return read_file(path)["projections"], len(reads)
+
+    (apart, most), (together, fewest) = project("apart", 0), project("together", 10_000)
+    assert (apart == together).all()
+    assert most - fewest >= 3 * 3 * 9  # three sweeps, of three layers, of nine tensors or more
+    assert project("limited", 10_000, max_tokens=5000)[1] == most
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.pretrained import find_blocks, load_base, skeleton
-from feelscope.engine.streaming import one_ahead
+from feelscope.engine.streaming import LayerStream
 from feelscope.engine.tensors import StoredTensors, TensorFile
 from feelscope.errors import UserError
 
@@ -85,12 +85,13 @@ class StreamedSupply(Supply):
             for slots in (*self._blocks, self._head):
                 slots[:] = [x for x in slots if getattr(x.module, x.name) is x.empty]
         self.model.eval().requires_grad_(False)
+        self._stream = LayerStream(_read(self._blocks[0]), device)
 
     def layers(self, depth: int) -> Generator[int]:
-        coming = one_ahead(lambda number: _read(self._blocks[number]), depth, self.device)
+        coming = self._stream.layers(lambda number: _read(self._blocks[number]), depth)
         with closing(coming):
-            for number, tensors in enumerate(coming):
-                with self._in_place(self._blocks[number], tensors):
+            for number in range(depth):
+                with self._in_place(self._blocks[number], next(coming)):
                     yield number
 
     @contextmanager

@@ -98,6 +98,11 @@ class Projector:
         rows, spans, labels = tokenise(task.block, self.tokeniser, task.own, task.positions, traced)
         return Prepared(task, rows, spans, self._pack(spans), labels)
 
+    def has_room(self, blocks: list[Prepared]) -> bool:
+        """Whether another block should share these ones' sweep over streamed weights. A size of
+        pack that was asked for, or that memory has forced, is not to be multiplied."""
+        return not self._max_tokens and sum(x.tokens for x in blocks) < self._model.sweep_tokens
+
     def launch(
         self, prepared: Prepared, on_tokens: Callable[[float], None] = lambda _: None
     ) -> Callable[[], Done]:

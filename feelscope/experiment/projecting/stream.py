@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 
 from feelscope.engine.store.blocks import RowLabels
+from feelscope.engine.streaming import in_step
 from feelscope.experiment.projecting.projector import BlockTask, Done, Prepared, Projector
 from feelscope.experiment.projecting.results import NAMED
 from feelscope.progress import Advance
@@ -24,12 +26,24 @@ def stream(
     Leaving, by an error or Ctrl-C too, waits for the block that is being written.
     """
 
-    def prepare_next() -> Prepared | None:
-        task = next(tasks, None)
-        return None if task is None else projector.prepare(task)
+    def prepare_next() -> list[Prepared]:
+        """One block, unless the weights stream. Each keeps its own packs, and so its numbers."""
+        blocks = []
+        for task in tasks:
+            blocks.append(projector.prepare(task))
+            if not projector.has_room(blocks):
+                break
+        return blocks
 
-    def finish(task: BlockTask, wait: Callable[[], Done]) -> None:
-        (keep or store)(task, wait())
+    def launch(blocks: list[Prepared]) -> list[Callable[[], Done]]:
+        waits = []
+        for _, alike in groupby(blocks, lambda x: x.task.tiles):  # the model has one set at a time
+            waits += in_step([partial(projector.launch, x, partial(report, x)) for x in alike])
+        return waits
+
+    def finish(blocks: list[Prepared], waits: list[Callable[[], Done]]) -> None:
+        for prepared, wait in zip(blocks, waits, strict=True):
+            (keep or store)(prepared.task, wait())
 
     def report(prepared: Prepared, tokens: float) -> None:
         advance(prepared.task.characters * tokens / prepared.tokens, tokens)
@@ -39,12 +53,12 @@ def stream(
     written: Future[None] | None = None
     with ThreadPoolExecutor(1) as tokeniser, ThreadPoolExecutor(1) as writer:
         upcoming = tokeniser.submit(prepare_next)
-        while prepared := upcoming.result():
+        while blocks := upcoming.result():
             upcoming = tokeniser.submit(prepare_next)
-            wait = projector.launch(prepared, partial(report, prepared))
-            before, written = written, writer.submit(finish, prepared.task, wait)
+            waits = launch(blocks)
+            before, written = written, writer.submit(finish, blocks, waits)
             if before:
-                before.result()  # so a slow disk holds two blocks in memory at most
+                before.result()  # so a slow disk holds two launches in memory at most
         if written:
             written.result()
 
