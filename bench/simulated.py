@@ -80,15 +80,23 @@ class Batch(Backend):
 
 
 class Api(ThreadingHTTPServer):
-    """On loopback, in Anthropic's and OpenAI's shapes. A model's name sets its latency."""
+    """On loopback, in Anthropic's and OpenAI's shapes. A model's name sets its mean latency.
+
+    `spread` is the deviation of a latency's logarithm.
+    """
 
     request_queue_size = 256
 
-    def __init__(self, latencies: dict[str, float]) -> None:
+    def __init__(self, latencies: dict[str, float], spread: float = 0.0) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.latencies = f"http://127.0.0.1:{self.server_port}", latencies
         self.answered: Counter[str] = Counter()  # by model
         self.lock, self.numbers = threading.Lock(), count()
+        self._spread, self._random = spread, Random(0)
+
+    def latency(self, model: str) -> float:
+        factor = self._random.lognormvariate(-(self._spread**2) / 2, self._spread)
+        return self.latencies[model] * factor
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -107,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        time.sleep(self.server.latencies[body["model"]])
+        time.sleep(self.server.latency(body["model"]))
         with self.server.lock:
             self.server.answered[body["model"]] += 1
         text = VERDICT if "system" in body else words(next(self.server.numbers))

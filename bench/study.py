@@ -28,7 +28,6 @@ from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import PlannedRun, plan_runs
 from feelscope.experiment.studies.study import Study
 from feelscope.workflows.pipeline import Pipeline
-from feelscope.workflows.study_checks import require_access
 
 TARGET = 1.15
 AT_ONCE = 32  # conversations on the device, and requests to each model of the API
@@ -120,7 +119,7 @@ def measure(case: Case, way: Callable[..., None], rollouts: int, speed: float) -
     with tempfile.TemporaryDirectory() as name, api.serving(), device.installed():
         study, out = write_study(Path(name), case, api.url, rollouts), Path(name, "out")
         runs = plan_runs(study, out)
-        require_access(study)
+        feelscope.estimate_study(Path(name, "study.toml"), out)  # which imports the SDKs
         start = time.perf_counter()
         way(study, runs, out)
         wall = time.perf_counter() - start

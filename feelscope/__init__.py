@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from feelscope.workflows.report import report
     from feelscope.workflows.rollout import rollout
     from feelscope.workflows.status import status
-    from feelscope.workflows.study import estimate_study, study
+    from feelscope.workflows.study import estimate_study, pilot_study, study
     from feelscope.workflows.top import top
     from feelscope.workflows.verify import verify
     from feelscope.workflows.write_stories import write_stories
@@ -52,6 +52,7 @@ __all__ = [
     "merge",
     "open",
     "open_tokens",
+    "pilot_study",
     "positive_control",
     "project",
     "report",
@@ -67,6 +68,7 @@ _BESIDE = {
     "estimate_judging": "judge",
     "estimate_study": "study",
     "open_tokens": "open",
+    "pilot_study": "study",
 }
 
 

@@ -24,22 +24,32 @@ class Results(NamedTuple):
 class Finishes(JudgePanel):
     """Also tells the reading thread which runs have ended."""
 
-    def __init__(self, study: Study, runs: list[PlannedRun], overwrite: bool) -> None:
-        super().__init__(study.judges, overwrite, study.concept.judged_by)
+    def __init__(self, study: Study, runs: list[PlannedRun], overwrite: bool, held: bool) -> None:
+        super().__init__(study.judges, overwrite, study.concept.judged_by, held=held)
         self.of: dict[Path, Future[None]] = {run.folder: Future() for run in runs}
 
     def ended(self, run: Run) -> None:
         super().ended(run)
         self.of[run.folder].set_result(None)
+        if all(finish.done() for finish in self.of.values()):
+            self.release()
 
 
 class Pipeline:
-    def __init__(self, study: Study, runs: list[PlannedRun], out: Path, overwrite: bool) -> None:
+    """With `judge_last`, the judges wait for all the rollouts, so that their queues are full."""
+
+    def __init__(
+        self,
+        study: Study,
+        runs: list[PlannedRun],
+        out: Path,
+        overwrite: bool,
+        *,
+        judge_last: bool = False,
+    ) -> None:
         self._study, self._runs = study, runs
-        self._stages, self._finishes = (
-            Stages(study, out, overwrite),
-            Finishes(study, runs, overwrite),
-        )
+        self._stages = Stages(study, out, overwrite)
+        self._finishes = Finishes(study, runs, overwrite, judge_last)
         self._threads = ThreadPoolExecutor(len(study.models) + 1, "study")
         self._errors: list[BaseException] = []  # of the writer and hosted models
 

@@ -15,10 +15,10 @@ from feelscope.experiment.rollout_queue import RolloutQueue, Watcher
 from feelscope.experiment.rollouts import ID_PREFIX
 from feelscope.experiment.run import Run
 from feelscope.experiment.studies.folder import Declaration, directions_file, stories_file
-from feelscope.experiment.studies.plan import PlannedRun, has_branches
+from feelscope.experiment.studies.plan import PlannedRun, gets_control, has_branches, has_losses
 from feelscope.experiment.studies.references import go_on_without
 from feelscope.experiment.studies.study import Reference, Stories, Study, StudyModel
-from feelscope.workflows.branch import branch
+from feelscope.workflows.branch import add_branches, branches_of
 from feelscope.workflows.build_directions import build_directions
 from feelscope.workflows.positive_control import positive_control
 from feelscope.workflows.project import project_with
@@ -107,8 +107,8 @@ class Stages:
         for run in runs:
             if what_if and has_branches(run, self._study):
                 only = [f"{ID_PREFIX}{n + 1}" for n in range(what_if.conversations or 0)]
-                chosen = {"after": what_if.after, "reply": what_if.reply, "only": only}
-                self._do(branch, run=run.folder, arms=self._study.arms, **chosen)
+                chosen = branches_of(self._study.arms, what_if.after, what_if.reply, only)
+                self._do(add_branches, run=Run(run.folder), branches=chosen)
         if reader.traces_primary:
             options = replace(options, tokens=[self.primary_layers[reader]])
         files = self._do(
@@ -123,17 +123,11 @@ class Stages:
 
     def controls(self, model: StudyModel, files: dict[PlannedRun, Path]) -> None:
         """The positive control and a sweep's losses, for a model or for its reference."""
-        writer = model.of if isinstance(model, Reference) else model
-        own = {run: file for run, file in files.items() if run.model is writer}
-        # Only unsteered treatments can get a verdict, and so need the control.
-        tested = [
-            file for run, file in own.items() if not (run.steered or run.protocol.control_for)
-        ]
+        tested = [file for run, file in files.items() if gets_control(run, model)]
         directions, at = directions_file(model, self._out), [self._study.primary.position]
         positive_control(tested, directions, at=at, concept=self._study.concept, **_engine(model))
         free_memory()
-        if (sweep := self._study.sweep) and writer is model:
-            swept = [Run(run.folder) for run in own if run.plan.protocol == sweep.protocol]
+        if swept := [Run(run.folder) for run in files if has_losses(run, model, self._study)]:
             measure_losses(swept, **{key: x for key, x in _engine(model).items() if key != "dtype"})
             free_memory()
 

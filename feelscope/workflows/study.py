@@ -1,32 +1,38 @@
 """`feelscope study`: every other workflow, as one pipeline."""
 
-from dataclasses import asdict, replace
+import time
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from feelscope.analysis.loading.choices import Choices
-from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.identity import canonical_name
-from feelscope.errors import UserError
 from feelscope.experiment.studies.estimate import StudyEstimate, estimate
-from feelscope.experiment.studies.folder import as_spelled_in, recorded_references, recorded_test
-from feelscope.experiment.studies.parsing import load_study
-from feelscope.experiment.studies.plan import plan_runs
-from feelscope.experiment.studies.positions import with_positions
+from feelscope.experiment.studies.forecast import Forecast
+from feelscope.experiment.studies.obstacles import require_none
 from feelscope.experiment.studies.prices import load_prices
-from feelscope.experiment.studies.references import with_references
-from feelscope.experiment.studies.sizes import ModelSize
 from feelscope.experiment.studies.study import Study
 from feelscope.files import locked_folder
+from feelscope.workflows.pilot import FOLDER, Piloting, check_engines
 from feelscope.workflows.pipeline import Pipeline
+from feelscope.workflows.preflight import Machine, preflight
 from feelscope.workflows.report import Report, report_with
-from feelscope.workflows.study_checks import require_access, require_layers, require_sound
+
+
+@dataclass(frozen=True)
+class Pilot:
+    page: Path  # the pilot's own report
+    conversations: int  # that the folder now holds
+    planned: int  # that the whole study has
+    seconds: float  # that this call took
+    checked: list[str]  # the weights and settings on which the engine agreed with transformers
+    left: Forecast
 
 
 def study(
     file: str | Path,
     out: str | Path,
     *,
+    rollouts: int | None = None,
     kernels: str = "auto",
     engine: str = "auto",
     stream_weights: bool = False,
@@ -36,26 +42,72 @@ def study(
 ) -> Report:
     """Run a study file, or a shipped study by its name, from stories to the report.
 
-    Finished stages are skipped. `overwrite` redoes only those whose settings have changed.
+    `rollouts` replaces the file's number in every run. Finished stages are skipped. `overwrite`
+    redoes only those whose settings have changed.
     """
-    out = Path(out)
-    declared = _load(
-        file,
-        out,
-        overwrite,
-        kernels=kernels,
-        engine=engine,
-        stream_weights=stream_weights,
-        workers=workers,
-        ray_address=ray_address,
-    )
-    runs = plan_runs(declared, out)
-    require_access(declared)
-    declared = with_references(declared, {} if overwrite else recorded_references(out))
+    out, machine = Path(out), Machine(kernels, engine, stream_weights, workers, ray_address)
+    found = preflight(file, out, load_prices(), rollouts, overwrite, machine)
+    require_none(found.problems)
     with locked_folder(out):
-        judge, files = Pipeline(declared, runs, out, overwrite).run()
-        folders = [run.folder for run in runs]
-        return report_with(_choices(declared, files), folders, out / "report", judge)
+        judge, files = Pipeline(found.study, found.runs, out, overwrite).run()
+        folders = [run.folder for run in found.runs]
+        return report_with(_choices(found.study, files), folders, out / "report", judge)
+
+
+def estimate_study(
+    file: str | Path,
+    out: str | Path,
+    *,
+    rollouts: int | None = None,
+    prices: str | Path | None = None,
+    kernels: str = "auto",
+    engine: str = "auto",
+    stream_weights: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    overwrite: bool = False,
+) -> StudyEstimate:
+    """The tokens, requests, dollars and disk that `study` would take. It spends nothing.
+
+    `.problems` lists all that keeps the study from starting. `prices` is a file whose prices
+    replace the shipped ones.
+    """
+    out, machine = Path(out), Machine(kernels, engine, stream_weights, workers, ray_address)
+    rates = load_prices(prices)
+    return estimate(preflight(file, out, rates, rollouts, overwrite, machine), out, rates)
+
+
+def pilot_study(
+    file: str | Path,
+    out: str | Path,
+    *,
+    rollouts: int | None = None,
+    prices: str | Path | None = None,
+    kernels: str = "auto",
+    engine: str = "auto",
+    stream_weights: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    overwrite: bool = False,
+) -> Pilot:
+    """Check the engine, run a study's first few conversations, and measure what the rest will take.
+
+    `.left.hours` and `.left.dollars` each have a `.low`, `.likely` and `.high`, and `.left.costs`
+    has each stage's seconds. `rollouts` is the size of the whole study. `study` goes on from here.
+    """
+    out, machine = Path(out), Machine(kernels, engine, stream_weights, workers, ray_address)
+    started, rates = time.perf_counter(), load_prices(prices)
+    found = preflight(file, out, rates, rollouts, overwrite, machine)
+    require_none(found.problems)
+    checking, planned = time.perf_counter() - started, sum(x.plan.rollouts for x in found.runs)
+    with locked_folder(out):
+        checked, piloting = check_engines(found.study), Piloting(found, out, rates, overwrite)
+        judge, files = piloting.play()
+        played, reporting = piloting.conversations, time.perf_counter()
+        choices = replace(_choices(found.study, files), pilot_of=planned)
+        report = report_with(choices, [x.folder for x in found.runs], out / FOLDER, judge)
+        left = piloting.forecast(checking + time.perf_counter() - reporting)
+    return Pilot(report.page, played, planned, time.perf_counter() - started, checked, left)
 
 
 def _choices(declared: Study, files: list[Path]) -> Choices:
@@ -67,40 +119,3 @@ def _choices(declared: Study, files: list[Path]) -> Choices:
         calibrations=tuple(dict.fromkeys(x.calibration for x in declared.models if x.calibration)),
         accept_offline=declared.accept_offline,
     )
-
-
-def estimate_study(
-    file: str | Path,
-    out: str | Path,
-    *,
-    prices: str | Path | None = None,
-    workers: int | None = None,
-) -> StudyEstimate:
-    """The tokens, requests, disk, minutes and dollars that `study` would take. It writes nothing.
-
-    `prices` is a file whose prices and speeds replace the shipped ones.
-    """
-    out, rates = Path(out), load_prices(prices)
-    declared = _load(file, out, False, workers=workers)
-    declared = with_references(declared, recorded_references(out))
-    runs, sizes, problems = plan_runs(declared, out), {}, []
-    for model in declared.models:
-        try:
-            checkpoint = Checkpoint(model.weights)
-            sizes[model] = ModelSize.of(checkpoint, model.project.dtype)
-        except UserError as error:
-            problems.append(str(error))
-            continue
-        require_layers(declared, model, checkpoint)
-    sizes |= {
-        reference: sizes[reference.of] for reference in declared.references if reference.of in sizes
-    }
-    found = estimate(declared, runs, out, sizes, rates)
-    return replace(found, problems=problems + found.problems)
-
-
-def _load(file: str | Path, out: Path, overwrite: bool, **hardware: Any) -> Study:
-    declared = load_study(file, None if overwrite else recorded_test(out))
-    declared = with_positions(as_spelled_in(out, declared), out)
-    require_sound(declared)
-    return replace(declared, models=[model.on(**hardware) for model in declared.models])

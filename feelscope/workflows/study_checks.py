@@ -1,4 +1,4 @@
-"""Whatever would stop a study hours in should stop it now."""
+"""Mistakes in a study's file that would otherwise show only hours into it."""
 
 import logging
 from pathlib import Path
@@ -7,29 +7,26 @@ from feelscope.analysis.loading.calibrations import read_tallies
 from feelscope.directions.building import METHODS
 from feelscope.directions.depth import two_thirds
 from feelscope.directions.labels import NULL_STEERING
-from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.device import choose_dtype, choose_kernels, default_device, describe_device
 from feelscope.engine.directions import Directions
 from feelscope.engine.loading import choose_engine
 from feelscope.engine.steering import make_intervention
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import Concept
-from feelscope.experiment.interventions import parse_interventions
-from feelscope.experiment.stories import Corpus, neutral_hash, read_stories
-from feelscope.experiment.studies.feelings import feelings_of
+from feelscope.experiment.stories import neutral_hash, read_stories
+from feelscope.experiment.studies.feelings import Feelings
 from feelscope.experiment.studies.study import Study, StudyModel
 
 log = logging.getLogger(__name__)
 
 
-def require_sound(study: Study) -> None:
+def require_sound(study: Study, feelings: Feelings) -> None:
     """What can be checked with no model, key or GPU."""
     stories, sweep = study.stories, study.sweep
     if study.pairs:
-        _require_pairs(study.pairs, study.concept)
+        _require_pairs(study.pairs, feelings, study.concept)
     wanted = {"primary": study.primary.direction, "sweep": sweep and study.swept_vectors[0]}
-    for source, names in dict(feelings_of(study, model) for model in study.models).items():
+    for source, names in dict(map(feelings.of, study.models)).items():
         for table, name in wanted.items():
             if name and name not in names:
                 has = ", ".join(names)
@@ -47,16 +44,16 @@ def require_sound(study: Study) -> None:
         raise UserError(f"There is no shuffled-{most + 1}: `sweep.shuffled` is {most} at most.")
 
 
-def _require_pairs(path: Path, concept: Concept) -> None:
-    corpus = Corpus(path)
-    if concept.direction not in corpus.names:
+def _require_pairs(path: Path, feelings: Feelings, concept: Concept) -> None:
+    if concept.direction not in feelings.paired:
         raise UserError(
             f"The concept's direction is {concept.direction!r}, but the pairs in {path} are named: "
-            f"{', '.join(corpus.names)}. Give them that `name`, or set `concept.direction`."
+            f"{', '.join(feelings.paired)}. Give them that `name`, or set `concept.direction`."
         )
-    built_on = {x.text for x in corpus if x.emotion == concept.direction}
-    if sum(x.side > 0 for x in corpus if x.emotion == concept.direction) < 2:
+    own = [x for x in feelings.pairs if x.emotion == concept.direction]
+    if sum(x.side > 0 for x in own) < 2:
         raise UserError(f"{path} needs 2 pairs named {concept.direction!r}. Some dozens do better.")
+    built_on = {x.text for x in own}
     if shared := next((x for x in read_stories(concept.controls) if x.text in built_on), None):
         raise UserError(
             f"{shared.place} is also in the concept's `pairs`. A positive control needs chats that "
@@ -76,28 +73,6 @@ def require_layers(study: Study, model: StudyModel, checkpoint: Checkpoint) -> N
     else:
         layer = study.primary.layer
         _require_read(two_thirds(depth) if layer is None else layer, model)
-
-
-def require_access(study: Study) -> None:
-    """The device, every key, and every model."""
-    device = default_device()
-    for judge in study.judges:
-        judge.require_key()
-    if study.needs_stories and study.stories.by_api:
-        _require_writer(study)
-    for model in study.models:
-        spec, checkpoint = model.rollout.spec(model.name), Checkpoint(model.weights)
-        Chat(checkpoint)
-        require_layers(study, model, checkpoint)
-        model.rollout.replicas(spec)
-        if spec.hosted:
-            spec.open().close()
-        else:
-            parse_interventions(model.rollout.steer, model.rollout.clamp, checkpoint)
-            spec.require_installed()
-        choose_dtype(model.project.dtype)
-        choose_kernels(model.project.kernels, device, "float32")  # a resumed `auto` may be that
-    log.info("The study runs on %s.", describe_device(device))
 
 
 def checked_layer(
@@ -143,12 +118,3 @@ def _warn_of_no_thoughts(study: Study) -> None:
 def _require_read(layer: int, model: StudyModel) -> None:
     if model.project.layers and layer not in model.project.layers:
         raise UserError(f"The `layers` of {model.name} leave out the primary layer, {layer}.")
-
-
-def _require_writer(study: Study) -> None:
-    from feelscope.experiment.judges.claude import Claude
-
-    stories = study.stories
-    assert stories.writer
-    spec = stories.spec
-    (spec.open() if spec else Claude(stories.writer, base_url=stories.base_url)).close()

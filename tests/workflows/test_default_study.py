@@ -9,6 +9,7 @@ import pytest
 import feelscope
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.experiment.concepts import DISTRESS, load_concept
+from feelscope.experiment.studies.obstacles import Obstacles
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.references import base_on_card, with_references
 from feelscope.experiment.studies.study import Primary
@@ -31,6 +32,12 @@ judges = ["offline"]
 """
 STORIES = '[stories]\nfile = "stories.jsonl"\nneutral = "neutral.jsonl"\n'
 OLD_TEST = '[primary]\ndirection = "desperate"\ncontrol = "plain"\n'
+
+
+def references(study, out):
+    found = with_references(study, out, False, obstacles := Obstacles()).references
+    assert not obstacles.found
+    return found
 
 
 def write_card(model, base):
@@ -123,7 +130,7 @@ def test_a_base_that_cannot_be_had_is_a_warning_but_a_named_one_is_an_error(
     deep = make_checkpoint(tmp_path / "deep", num_hidden_layers=5)
     write_card(files / "second", card.format(deep=deep))
     study = load_study(written(BASE.replace("first", "second")))
-    assert not with_references(study, {}).references and why in caplog.text
+    assert not references(study, tmp_path) and why in caplog.text
     with pytest.raises(feelscope.UserError, match=r"cannot be the reference of .*5 layers"):
         feelscope.study(written(f'reference = "{deep}"' + BASE), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -140,11 +147,11 @@ def test_a_base_without_its_weights_stops_nothing(written, files, tmp_path, capl
     assert read_json(tmp_path / "out/study.json")["references"] == {"model": str(files / "base")}
 
 
-def test_models_in_two_dtypes_do_not_share_their_references_directions(written):
+def test_models_in_two_dtypes_do_not_share_their_references_directions(written, tmp_path):
     models = '["./first", { name = "./second", dtype = "bfloat16", reference = "./base" }]'
     text = BASE.replace('["./first"]', models).replace("./second", "./third")
     make_checkpoint(written("").with_name("third"))
-    first, second = with_references(load_study(written(text)), {}).references
+    first, second = references(load_study(written(text)), tmp_path)
     assert first.name == second.name and first.folder != second.folder
 
 

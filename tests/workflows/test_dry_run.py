@@ -1,20 +1,22 @@
 """`study --dry-run`, against what a server is then really sent, and against sums done by hand."""
 
-import re
+from collections import Counter
+from typing import get_args
 
+import anthropic
 import pytest
 from click.testing import CliRunner
 
 import feelscope
-from bench.shapes import write_stand_in
 from feelscope.cli.main import main
-from feelscope.engine.checkpoint import Checkpoint
-from feelscope.experiment.studies.prices import load_prices
-from feelscope.experiment.studies.sizes import ModelSize
+from feelscope.experiment import stories
+from feelscope.experiment.concepts import DISTRESS
+from feelscope.experiment.judges.judge import DEFAULT_JUDGE
+from feelscope.experiment.studies.prices import SHIPPED, load_prices
+from feelscope.files import read_toml
 from support import openai_server as openai
 from support.judging import no_certificates, point_at
 from support.study import write_study
-from support.tiny import make_tokenizer
 
 STUDY = """
 models = ["./first", "./second"]
@@ -32,7 +34,9 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def estimate(files, tmp_path):
+def estimate(files, tmp_path, monkeypatch):
+    point_at(monkeypatch)
+
     def estimate(text=STUDY, prices=None, **options):
         (files / "study.toml").write_text(text)
         if prices is not None:
@@ -43,31 +47,50 @@ def estimate(files, tmp_path):
     return estimate
 
 
-def test_dollars_and_minutes_follow_from_the_tokens_and_the_rates(estimate):
+def test_dollars_follow_from_the_tokens_and_the_prices(estimate):
     [bill] = (plan := estimate()).bills
     assert (bill.requests, bill.output_tokens) == (192, 192 * 150)
     assert bill.input_tokens == sum(run.judge_tokens for run in plan.runs) > 192 * 1000
     assert plan.input_dollars == pytest.approx(3 * bill.input_tokens / 1e6)
     assert plan.output_dollars == pytest.approx(15 * 192 * 150 / 1e6)
-    assert bill.minutes == pytest.approx(6 * (1.5 + 150 / 60) / 60)  # six rounds of 32
-    assert plan.minutes == pytest.approx(8, abs=0.01)  # tiny models: all of it is loading
     table = '{ name = "claude-sonnet-4-6", batch = true }'
     batched = estimate(STUDY.replace('"claude-sonnet-4-6"', table))
-    assert (batched.input_dollars, batched.minutes) == (plan.input_dollars / 2, 60)
+    assert batched.input_dollars == plan.input_dollars / 2
 
 
-def test_the_users_prices_replace_only_what_they_name(estimate):
+def test_rollouts_replace_the_files_number_in_every_run(estimate):
+    text = STUDY.replace('"./second"', '{ name = "./second", rollouts = 9 }')
+    text += '[sweep]\nprotocol = "puzzle-3"\nstrengths = 1\nshuffled = 0\nrollouts = 7'
+    assert [run.rollouts for run in estimate(text).runs] == [7, 32, 7, 9]
+    assert [run.rollouts for run in estimate(text, rollouts=3).runs] == [3] * 4
+
+
+def test_the_users_prices_replace_only_what_they_name_and_speeds_are_left_out(estimate, caplog):
     mine = "\ufeff[models.claude-sonnet-4-6]\r\noutput = 30\r\n[gpu]\r\nminutes_to_load = 0\r\n"
-    usual, own = estimate(), estimate(prices=mine)
+    usual, own = estimate(), estimate(prices=mine + "[api]\r\ntokens_per_second = 9")
     assert own.input_dollars == usual.input_dollars
-    assert own.output_dollars == 2 * usual.output_dollars and own.minutes == own.bills[0].minutes
+    assert own.output_dollars == 2 * usual.output_dollars
+    assert caplog.text.count("are not used. `study --pilot` measures them") == 1
+
+
+def test_the_prices_are_of_the_models_that_the_sdk_knows():
+    known = set(get_args(get_args(anthropic.types.Model)[0]))
+    assert set(read_toml(SHIPPED)["models"]) == known
+    assert DEFAULT_JUDGE in load_prices().models
+
+
+def test_a_price_that_is_unknown_is_not_zero_and_can_be_given(estimate):
+    text = STUDY.replace("claude-sonnet-4-6", "claude-opus-5-6")
+    assert estimate(text).bills[0].output_dollars is None
+    mine = "[models.claude-opus-5-6]\ninput = 1\noutput = 10"
+    assert estimate(text, prices=mine).output_dollars == pytest.approx(10 * 192 * 150 / 1e6)
 
 
 @pytest.mark.parametrize(
     ("prices", "message"),
     [
         ("[gpus]", "unknown key `gpus`"),
-        ("[gpu]\ntflops = 0", "`gpu.tflops` cannot be 0"),
+        ("[tokens]\nreply = 0", "`tokens.reply` cannot be 0"),
         ("[api]\nbatch_share = nan", "cannot be nan"),
         ('[models.mine]\ninput = "$3"\noutput = 1', "`models.mine.input` must be a number"),
         ("[models.mine]\ninput = 3", "`models.mine.output` is missing"),
@@ -86,10 +109,8 @@ def test_the_command_prints_both_sides_of_the_cost_and_its_rates(estimate, files
     words = ["study", str(files / "study.toml"), "--out", str(tmp_path / "out"), "--dry-run"]
     printed = CliRunner().invoke(main, words, catch_exceptions=False).stdout
     assert f"${plan.input_dollars:.2f} for input and $0.14 for output" in printed
-    assert "Time: about 8.0 minutes" in printed and "have no price: claude-sonnet-4-6+" in printed
-    assert re.search(
-        r"claude-haiku-4-5 cost \$1 in and \$5 out(.|\n)*60 tokens/s(.|\n)*H200", printed
-    )
+    assert "whose price is unknown: claude-sonnet-4-6+" in printed
+    assert "claude-haiku-4-5 cost $1 in and $5 out" in printed
 
 
 def test_requests_and_input_are_those_that_servers_get(estimate, files, tmp_path, monkeypatch):
@@ -123,7 +144,6 @@ def test_requests_and_input_are_those_that_servers_get(estimate, files, tmp_path
             '[sweep]\nprotocol = "puzzle-3"\nstrengths = 1\ndirection = "x"\n[stories]',
             "sweep.direction",
         ),
-        ("[stories]", "[primary]\nlayer = 9\n[stories]", "no layer 9"),
     ],
 )
 def test_what_the_study_would_refuse_the_dry_run_refuses(estimate, old, new, message):
@@ -131,21 +151,13 @@ def test_what_the_study_would_refuse_the_dry_run_refuses(estimate, old, new, mes
         estimate(STUDY.replace(old, new))
 
 
-def test_more_gpus_take_less_time_and_a_rewriting_template_reads_more(estimate):
-    one, four = estimate(), estimate(workers=4)
-    assert four.gpu_minutes["reading"] == pytest.approx(one.gpu_minutes["reading"] / 4)
-    llama, gemma4 = one.runs
+def test_a_rewriting_template_reads_more(estimate):
+    llama, gemma4 = estimate().runs
     assert gemma4.read_tokens - llama.read_tokens == 32 * 2 * 1000
 
 
-def test_a_real_shapes_size_and_speed_match_its_published_figures(tmp_path, monkeypatch):
-    monkeypatch.setattr("bench.shapes.stand_in_tokenizer", lambda *_: make_tokenizer())
-    size = ModelSize.of(Checkpoint(str(write_stand_in("gemma-3-27b", tmp_path))), "auto")
-    gpu = load_prices().gpu
-    assert size.weight_bytes == pytest.approx(2 * 27.0e9, rel=0.01)
-    assert size.reading_seconds(1e6, 16, gpu) == pytest.approx(1e6 * 51.2e9 / 600e12, rel=0.01)
-    # Alone, a conversation gets one token for each pass over the weights.
-    assert size.sampling_seconds(1, 2, 1, gpu) == pytest.approx(54e9 / (0.7 * 4.8e12), rel=0.01)
-    # When the cache is what limits the batch, more conversations are of no use.
-    times = [size.sampling_seconds(1e6, 8000, count, gpu) for count in (32, 128, 256)]
-    assert times[0] > times[1] == times[2]
+def test_each_file_of_texts_is_read_once_for_all_models(estimate, files, monkeypatch):
+    opened, real = Counter(), stories.read_records
+    monkeypatch.setattr(stories, "read_records", lambda x: opened.update([x]) or real(x))
+    estimate()
+    assert opened[DISTRESS.pairs] == 1

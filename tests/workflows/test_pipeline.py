@@ -223,7 +223,10 @@ def test_ctrl_c_leaves_no_thread_and_no_lock(lab):
 def test_overwritten_rollouts_are_judged_afresh(lab):
     lab.study(LOCAL + CLAUDE)
     lab.study(LOCAL + CLAUDE + "seed = 1", overwrite=True)
-    assert rated(lab.run("push")) + rated(lab.run("plain")) == 8 and len(lab.api.requests) == 16
+    runs = lab.run("push"), lab.run("plain")
+    said = [x.message.content for run in runs for c in run.conversations() for x in c.exchanges()]
+    answers = sum(bool(text.strip()) for text in said)  # a random model may stop at once
+    assert sum(map(rated, runs)) == answers == len(lab.api.requests) - 8 > 0
 
 
 @pytest.mark.parametrize(

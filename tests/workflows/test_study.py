@@ -15,6 +15,7 @@ from feelscope.experiment.run import Run
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
 from feelscope.files import Journal
+from support.judging import point_at
 from support.openai_server import completion, error, in_turn, openai_server
 from support.projecting import limit_memory, read_file
 from support.reference import reference_model, relative_error
@@ -106,7 +107,7 @@ def test_the_dry_run_is_near_the_truth_and_leaves_out_finished_work(finished):
         assert stored / 3 < run.disk_bytes < stored * 3
     printed = CliRunner().invoke(main, ["study", str(file), "--out", str(out), "--dry-run"]).stdout
     assert re.search(r"total +16 +16 +0 +0 +0 +0 +0 bytes", printed)
-    assert "Time: about 0.0 minutes" in printed
+    assert "Disk: 0 bytes of results" in printed
     file.with_name("reseeded.toml").write_text("seed = 1" + STUDY)
     again = feelscope.estimate_study(file.with_name("reseeded.toml"), out)
     assert again.runs == plan.runs and "seed was 0, now 1" in again.problems[0]
@@ -258,7 +259,8 @@ def test_the_shipped_studies(tmp_path, monkeypatch):
     assert counts == {"demo": 2, "sweep": 9, "post": 24}
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    point_at(monkeypatch, ANTHROPIC_API_KEY="unused")
     plan = feelscope.estimate_study("post", tmp_path / "out")
     assert sum(run.judge_requests for run in plan.runs) == 3 * 100 * (3 * 3 + 5 * 8)
-    assert len(plan.problems) == 3 and plan.runs[0].disk_bytes is None and plan.minutes is None
+    assert len(plan.problems) == 3 and plan.runs[0].disk_bytes is None
     assert "google/gemma-4-26B-A4B-it" in plan.problems[2]  # as the Hub spells it

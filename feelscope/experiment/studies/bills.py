@@ -1,11 +1,9 @@
-"""What a study would ask of each API, and what that would take in minutes and dollars."""
+"""What a study would ask of each API, and what that would cost."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from feelscope.engine.generation.base import Sampling
-from feelscope.engine.generation.hosted import CONCURRENCY
 from feelscope.experiment.judges.estimate import guess_tokens
 from feelscope.experiment.judges.judge import OFFLINE
 from feelscope.experiment.story_writer import PlannedStory, StoryWriter, plan
@@ -29,8 +27,7 @@ class Bill:
     requests: int
     input_tokens: int
     output_tokens: int
-    at_once: int | None  # requests in flight; None for batches
-    minutes: float
+    batch: bool
     input_dollars: float | None
     output_dollars: float | None
 
@@ -42,21 +39,18 @@ def bills(
     found = []
     if study.stories.writer and study.stories.by_api:
         tokens = _story_prompt_tokens(texts), len(texts) * prices.tokens.story
-        at_once = study.stories.concurrency or CONCURRENCY
-        found.append(_bill("writer", study.stories.writer, len(texts), *tokens, at_once, prices))
+        found.append(priced("writer", study.stories.writer, len(texts), *tokens, False, prices))
     for model in (model for model in study.models if model.hosted):
         own = [x for x in loads if x.run.model is model]
         requests = sum(x.left * x.typical.replies for x in own)
         sent = round(sum(x.left * x.typical.prompt_tokens for x in own))
-        at_once = min(model.rollout.concurrency or CONCURRENCY, sum(x.left for x in own) or 1)
         sampled = sum(x.sampled_tokens for x in own)
-        found.append(_bill("rollouts", model.name, requests, sent, sampled, at_once, prices))
+        found.append(priced("rollouts", model.name, requests, sent, sampled, False, prices))
     for judge in (x for x in dict.fromkeys(study.judges) if x.judge.backend != OFFLINE):
         asked = [x.judging(judge.judge) for x in loads]
         requests = sum(x.requests for x in asked)
         tokens = sum(x.input_tokens for x in asked), requests * prices.tokens.verdict
-        window = None if judge.batch else judge.concurrency or CONCURRENCY
-        found.append(_bill("judge", judge.name, requests, *tokens, window, prices))
+        found.append(priced("judge", judge.name, requests, *tokens, judge.batch, prices))
     return [bill for bill in found if bill.requests]
 
 
@@ -77,21 +71,10 @@ def _story_prompt_tokens(texts: list[PlannedStory]) -> int:
     return sum(guess_tokens(prompts["story" if x.feeling else "neutral"] + x.topic) for x in texts)
 
 
-def _bill(
-    role: str,
-    model: str,
-    requests: int,
-    sent: int,
-    received: int,
-    at_once: int | None,
-    prices: Prices,
+def priced(
+    role: str, model: str, requests: int, sent: int, received: int, batch: bool, prices: Prices
 ) -> Bill:
-    api, price = prices.api, prices.models.get(model)
-    if at_once is None:
-        minutes, share = api.batch_minutes, api.batch_share
-    else:
-        each = api.seconds_to_first_token + received / max(1, requests) / api.tokens_per_second
-        minutes, share = math.ceil(requests / at_once) * each / 60, 1.0
+    price, share = prices.models.get(model), prices.api.batch_share if batch else 1.0
     paid_in = share * price.input * sent / 1e6 if price else None
     paid_out = share * price.output * received / 1e6 if price else None
-    return Bill(role, model, requests, sent, received, at_once, minutes, paid_in, paid_out)
+    return Bill(role, model, requests, sent, received, batch, paid_in, paid_out)

@@ -1,24 +1,39 @@
-"""What a study would take, worked out without weights, keys or a GPU."""
+"""The tokens, dollars and disk that a study would take, worked out without weights or keys."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from feelscope.engine.store.sizes import projection_bytes, state_bytes, trace_bytes
 from feelscope.experiment.studies.bills import Bill, bills, texts_to_write
-from feelscope.experiment.studies.feelings import feelings_of
-from feelscope.experiment.studies.gpu_time import gpu_minutes
+from feelscope.experiment.studies.feelings import Feelings
+from feelscope.experiment.studies.node import DiskNeed
 from feelscope.experiment.studies.plan import PlannedRun
 from feelscope.experiment.studies.prices import Prices
 from feelscope.experiment.studies.sizes import ModelSize
 from feelscope.experiment.studies.study import Study, StudyModel
-from feelscope.experiment.studies.workload import Workload, workload
+from feelscope.experiment.studies.workload import Workload
 from feelscope.transcripts.positions import DEFAULT
 
 SHUFFLES = 500
 RUN_BYTES_PER_TOKEN = 12  # its text and its id
 
 Sizes = dict[StudyModel, ModelSize]  # of the models whose config could be fetched
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """A study with all that was found out about it before it starts."""
+
+    study: Study
+    loads: list[Workload]
+    sizes: Sizes
+    feelings: Feelings
+    disks: list[DiskNeed]
+    problems: list[str]
+
+    @property
+    def runs(self) -> list[PlannedRun]:
+        return [load.run for load in self.loads]
 
 
 @dataclass(frozen=True)
@@ -38,17 +53,11 @@ class StudyEstimate:
     runs: list[RunEstimate]
     reply_tokens: int  # the length assumed
     stories_to_write: int
-    problems: list[str]
+    problems: list[str]  # all that keeps the study from starting
     bills: list[Bill]
-    gpu_minutes: dict[str, float] | None  # by stage; None if a model's config cannot be fetched
+    disks: list[DiskNeed]
+    unreached: list[str]  # models whose downloads and readings `disks` leaves out
     assumed: Prices
-
-    @property
-    def minutes(self) -> float | None:
-        """The stages overlap, so the busiest resource sets the time."""
-        if self.gpu_minutes is None:
-            return None
-        return max([sum(self.gpu_minutes.values()), *(bill.minutes for bill in self.bills)])
 
     @property
     def input_dollars(self) -> float:
@@ -60,46 +69,29 @@ class StudyEstimate:
         return sum(bill.output_dollars or 0 for bill in self.bills)
 
 
-def estimate(
-    study: Study, runs: list[PlannedRun], out: Path, sizes: Sizes, prices: Prices
-) -> StudyEstimate:
-    loads, texts = (
-        [workload(study, x, prices.tokens.reply) for x in runs],
-        texts_to_write(study, out),
-    )
-    counts = {model: len(feelings_of(study, model)[1]) for model in sizes}
-    known = len(sizes) == len(study.readers)
+def estimate(found: Preflight, out: Path, prices: Prices) -> StudyEstimate:
+    study, loads, texts = found.study, found.loads, texts_to_write(found.study, out)
     return StudyEstimate(
-        [_run(study, load, sizes, counts) for load in loads],
+        [_run(found, load) for load in loads],
         reply_tokens=max(load.typical.reply_tokens for load in loads),
         stories_to_write=sum(bool(text.feeling) for text in texts),
-        problems=list(_problems(loads, sizes, prices)),
+        problems=found.problems,
         bills=bills(study, loads, texts, prices),
-        gpu_minutes=gpu_minutes(study, loads, out, sizes, prices) if known else None,
+        disks=found.disks,
+        unreached=[x.weights for x in study.models if x not in found.sizes],
         assumed=prices,
     )
 
 
-def _problems(loads: list[Workload], sizes: Sizes, prices: Prices) -> Iterator[str]:
-    for model, size in sizes.items():
-        if not size.fits(prices.gpu):
-            yield (
-                f"{model.weights} is too large for one {prices.gpu.name}: it is read by streaming "
-                "its weights, and generating with it needs `tensor_parallel_size` or a server."
-            )
-    if changed := [load for load in loads if load.changed]:
-        yield (
-            f"{len(changed)} of its runs need --overwrite, and are counted as not done. "
-            f"In {changed[0].run.folder}, {'; '.join(changed[0].changed)}."
-        )
+def result_bytes(load: Workload, sizes: Sizes, feelings: Feelings) -> int:
+    """What is still to be stored of a run. A reader of unknown size counts for nothing."""
+    readers = (reader for reader in load.unread if reader in sizes)
+    read = sum(_bytes(load, x, sizes[x], len(feelings.of(x)[1])) for x in readers)
+    return read + load.sampled_tokens * RUN_BYTES_PER_TOKEN
 
 
-def _run(study: Study, load: Workload, sizes: Sizes, counts: dict[StudyModel, int]) -> RunEstimate:
-    judging = [load.judging(x.judge) for x in dict.fromkeys(study.judges)]
-    disk = None
-    if all(reader in sizes for reader in load.unread):
-        read = sum(_bytes(load, reader, sizes[reader], counts[reader]) for reader in load.unread)
-        disk = read + load.sampled_tokens * RUN_BYTES_PER_TOKEN
+def _run(found: Preflight, load: Workload) -> RunEstimate:
+    judging, sizes = [load.judging(x.judge) for x in dict.fromkeys(found.study.judges)], found.sizes
     return RunEstimate(
         str(load.run.folder),
         load.run.plan.rollouts,
@@ -108,7 +100,7 @@ def _run(study: Study, load: Workload, sizes: Sizes, counts: dict[StudyModel, in
         sum(load.read_tokens(x, x in sizes and sizes[x].rewrites) for x in load.unread),
         sum(x.requests for x in judging),
         sum(x.input_tokens for x in judging),
-        disk,
+        result_bytes(load, sizes, found.feelings) if load.unread.keys() <= sizes.keys() else None,
     )
 
 

@@ -72,6 +72,10 @@ def recorded_references(out: Path) -> dict[str, str | bool]:
     return stored.get("references", dict.fromkeys(stored.get("directions", ()), False))
 
 
+def begun_models(out: Path) -> set[str]:
+    return set(_stored(out).get("directions", ()))
+
+
 def _stored(out: Path) -> dict[str, Any]:
     if not (path := out / RECORD).is_file():
         return {}

@@ -23,10 +23,13 @@ def warn_and_go_on(who: str, error: BaseException) -> None:
 
 
 class JudgePanel(Watcher):
-    """Any thread may tell it of a run."""
+    """Any thread may tell it of a run. If it is `held`, nothing is asked before `release`."""
 
-    def __init__(self, judges: list[JudgeOptions], overwrite: bool, rubric: Rubric) -> None:
-        self._rubric = rubric
+    def __init__(
+        self, judges: list[JudgeOptions], overwrite: bool, rubric: Rubric, *, held: bool = False
+    ) -> None:
+        self._rubric, self._held = rubric, held
+        self._news: list[Callable[[JudgeQueue], None]] = []  # that the judges have yet to hear
         self._queues = {judge: JudgeQueue(judge, overwrite=overwrite) for judge in judges}
         self._errors: dict[JudgeOptions, UserError] = {}
         self._resources, self._lock = ExitStack(), threading.Lock()
@@ -50,9 +53,13 @@ class JudgePanel(Watcher):
     def ended(self, run: Run) -> None:
         self._tell(lambda queue: queue.done(run))
 
+    def release(self) -> None:
+        self._held = False
+        self._tell(JudgeQueue.raise_error)
+
     def wait(self) -> str | None:
         """Returns the first judge under the concept's rubric, whom the verdict rests on."""
-        self._tell(JudgeQueue.raise_error)
+        self.release()
         going = [judge for judge in self._queues if judge not in self._errors]
         rated = [name for judge in going for name in self._wait_for(judge)]
         for error in self._errors.values():
@@ -61,13 +68,18 @@ class JudgePanel(Watcher):
 
     def _tell(self, news: Callable[[JudgeQueue], None]) -> None:
         with self._lock:
-            for judge, queue in self._queues.items():
-                try:
-                    if judge not in self._errors:
-                        news(queue)
-                except UserError as error:
-                    self._errors[judge] = error
-                    warn_and_go_on(f"The judge {judge.name}", error)
+            self._news.append(news)
+            while self._news and not self._held:
+                self._pass_on(self._news.pop(0))
+
+    def _pass_on(self, news: Callable[[JudgeQueue], None]) -> None:
+        for judge, queue in self._queues.items():
+            try:
+                if judge not in self._errors:
+                    news(queue)
+            except UserError as error:
+                self._errors[judge] = error
+                warn_and_go_on(f"The judge {judge.name}", error)
 
     def _wait_for(self, judge: JudgeOptions) -> list[str]:
         found = self._queues[judge].wait()

@@ -8,7 +8,7 @@ from feelscope.engine.identity import short_name
 from feelscope.errors import UserError
 from feelscope.experiment.protocols import Protocol, load_protocol
 from feelscope.experiment.rollout_plan import RolloutPlan
-from feelscope.experiment.studies.study import WHAT_IF, Study, StudyModel
+from feelscope.experiment.studies.study import WHAT_IF, Reference, Study, StudyModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,16 @@ def readers_of(run: PlannedRun, study: Study) -> list[StudyModel]:
 
 def has_branches(run: PlannedRun, study: Study) -> bool:
     return bool(study.what_if and not run.swept and run.plan.protocol in study.what_if.protocols)
+
+
+def gets_control(run: PlannedRun, reader: StudyModel) -> bool:
+    """Only a model's own unsteered treatments can get a verdict, and so need the control."""
+    writer = reader.of if isinstance(reader, Reference) else reader
+    return run.model is writer and not (run.steered or run.protocol.control_for)
+
+
+def has_losses(run: PlannedRun, reader: StudyModel, study: Study) -> bool:
+    return bool(study.sweep and run.model is reader and run.plan.protocol == study.sweep.protocol)
 
 
 def _runs_of(model: StudyModel, study: Study, home: Path) -> list[PlannedRun]:

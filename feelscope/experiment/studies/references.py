@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from huggingface_hub import metadata_load
 from yaml import YAMLError
@@ -11,15 +12,23 @@ from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.identity import short_name
 from feelscope.engine.loading import choose_engine
 from feelscope.errors import UserError
+from feelscope.experiment.studies.folder import begun_models, recorded_references
+from feelscope.experiment.studies.node import bytes_to_come
+from feelscope.experiment.studies.obstacles import Obstacles
 from feelscope.experiment.studies.study import Reference, Study, StudyModel
 from feelscope.files import digest
 
 log = logging.getLogger(__name__)
 
 
-def with_references(study: Study, recorded: dict[str, str | bool]) -> Study:
-    """`recorded` has, by model, the references that the study's folder holds it to."""
-    found = (_reference(x, study, recorded.get(short_name(x.name))) for x in study.models)
+def with_references(study: Study, out: Path, overwrite: bool, obstacles: Obstacles) -> Study:
+    """Unless it is overwritten, the study's folder holds each model to the one that it has had."""
+    recorded, begun = ({}, set()) if overwrite else (recorded_references(out), begun_models(out))
+    found = []
+    for model in study.models:
+        with obstacles.noting():
+            name = short_name(model.name)
+            found.append(_reference(model, study, recorded.get(name), name in begun))
     return replace(study, references=[reference for reference in found if reference])
 
 
@@ -47,10 +56,14 @@ def go_on_without(model: StudyModel, why: object) -> None:
     )
 
 
-def _reference(model: StudyModel, study: Study, recorded: str | bool | None) -> Reference | None:
+def _reference(
+    model: StudyModel, study: Study, recorded: str | bool | None, begun: bool
+) -> Reference | None:
     named = model.reference
     if named is False or (named is None and recorded is False) or not study.protocols:
         return None
+    if isinstance(named, str) and not recorded:
+        _require_weights(named, model)
     try:
         checkpoint = Checkpoint(model.weights)
     except UserError:
@@ -62,7 +75,13 @@ def _reference(model: StudyModel, study: Study, recorded: str | bool | None) -> 
             raise UserError("its card does not name one base model.")
         if model.directions and not study.pairs:
             raise UserError(f"it cannot have directions like those in {model.directions}.")
+        # A base on the Hub may want only a token or a licence, which is better heard before the
+        # study than after it. A card may also name its author's folder, which nobody can fetch.
+        if not (named or begun or name.startswith(("/", ".", "~"))):
+            _require_weights(name, model)
         reference = checked_reference(model, checkpoint, name)
+    except _Unfetched:
+        raise
     except UserError as error:
         if named:
             raise UserError(f"{named} cannot be the reference of {model.name}: {error}") from None
@@ -72,6 +91,20 @@ def _reference(model: StudyModel, study: Study, recorded: str | bool | None) -> 
     log.info("The reference of %s is %s%s.", model.name, name, origin)
     project = replace(reference.project, at=[study.primary.position])
     return replace(reference, project=project, from_card=name == on_card)
+
+
+class _Unfetched(UserError):
+    """A reference's weights can be neither found nor downloaded."""
+
+
+def _require_weights(name: str, model: StudyModel) -> None:
+    try:
+        bytes_to_come(Checkpoint(name))
+    except UserError as error:
+        raise _Unfetched(
+            f"{name} cannot be the reference of {model.name}: {error} "
+            "To do without one, set `reference = false`."
+        ) from None
 
 
 def require_comparable(checkpoint: Checkpoint, name: str) -> Checkpoint:

@@ -138,6 +138,11 @@ class Study:
     def readers(self) -> list[StudyModel]:
         return [*self.models, *self.references]
 
+    def of_size(self, rollouts: int) -> "Study":
+        """With so many rollouts in every run, whatever the file says."""
+        models = [replace(model, rollouts=rollouts) for model in self.models]
+        return replace(self, models=models, sweep=self.sweep and replace(self.sweep, rollouts=None))
+
     @property
     def arms(self) -> dict[str, list[str]]:
         assert self.what_if

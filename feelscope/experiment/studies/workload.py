@@ -1,11 +1,12 @@
 """What is left to do in each of a study's runs."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from feelscope.engine.identity import short_name
 from feelscope.engine.store.blocks import POSITIONS
 from feelscope.engine.store.hdf5 import stored_settings
-from feelscope.errors import SettingsDiffer
+from feelscope.errors import SettingsDiffer, UserError
 from feelscope.experiment.judges.estimate import Estimate, estimate_left
 from feelscope.experiment.judges.judge import OFFLINE, Judge
 from feelscope.experiment.run import REFERENCE_SET, Run
@@ -58,14 +59,15 @@ class Workload:
 
 
 def workload(study: Study, run: PlannedRun, typical_reply: int) -> Workload:
-    stored = Run(run.folder)
-    done = sum(1 for _ in stored.conversations()) if stored.settings_path.exists() else 0
-    changed = differences(stored.settings, run.plan.script.settings()) if done else []
-    done *= not changed
-    unread = {
-        reader: max(done, run.plan.rollouts) - done * _has_read(reader, stored)
-        for reader in readers_of(run, study)
-    }
+    """What is damaged counts as not done. It is its own stage's to refuse or replace."""
+    stored, done, changed, read = Run(run.folder), 0, [], set()
+    with suppress(UserError):
+        held = sum(1 for _ in stored.conversations())
+        changed = differences(stored.settings, run.plan.script.settings()) if held else []
+        done = held * (not changed)
+        read = {reader for reader in study.readers if _has_read(reader, stored)}
+    wanted = max(done, run.plan.rollouts)
+    unread = {reader: wanted - done * (reader in read) for reader in readers_of(run, study)}
     typical = rehearse(run.plan, typical_reply)
     return Workload(run, typical, done, _branches(study, run), unread, changed)
 

@@ -1,0 +1,70 @@
+"""The time and tokens of each request that a pilot sent to a judge or a hosted model.
+
+They are kept on disk, because a pilot that is run again must not pay for them again.
+"""
+
+import json
+import threading
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from feelscope.engine.generation.hosted import Answered
+from feelscope.experiment.judges.estimate import guess_tokens
+from feelscope.experiment.judges.options import JudgeOptions
+from feelscope.experiment.studies.study import Study, StudyModel
+from feelscope.files import Journal, digest
+
+Asked = JudgeOptions | StudyModel
+
+
+class ApiPace(NamedTuple):
+    """The means of one request."""
+
+    seconds: float
+    input_tokens: float
+    output_tokens: float
+    most_at_once: int
+
+
+class ApiLog:
+    def __init__(self, study: Study, path: Path) -> None:
+        self._study, self._journal, self._lock = study, Journal(path), threading.Lock()
+        self._requests: dict[str, list[list[float]]] = defaultdict(list)
+        for record in self._journal:
+            self._requests[record["of"]].append(record["request"])
+
+    def note(self, answered: Answered) -> None:
+        """Any thread may call it."""
+        if not (asked := self._asked(answered)):
+            return
+        reply, prompt = answered.reply, json.dumps(answered.request.messages, ensure_ascii=False)
+        tokens = reply.billed or (guess_tokens(prompt), guess_tokens(reply.thought + reply.text))
+        key, request = _key(asked), [answered.seconds, *tokens, answered.at_once]
+        with self._lock:
+            self._journal.append({"of": key, "request": request})
+            self._requests[key].append(request)
+
+    def pace(self, asked: Asked) -> ApiPace | None:
+        if not (requests := self._requests[_key(asked)]):
+            return None
+        seconds, sent, received, at_once = zip(*requests, strict=True)
+        return ApiPace(fmean(seconds), fmean(sent), fmean(received), int(max(at_once)))
+
+    def _asked(self, answered: Answered) -> Asked | None:
+        """One model may write the stories, and judge under several rubrics."""
+        first = answered.request.messages[0]["content"]
+        judges = (x for x in self._study.judges if x.judge.rubric.prompt == first)
+        players = (x for x in self._study.models if x.hosted)
+        found: list[Asked] = [*judges, *players]
+        return next((x for x in found if x.name == answered.model), None)
+
+
+def _key(asked: Asked) -> str:
+    """Of all that bears on a request's time and size, so that a change is measured anew."""
+    if isinstance(asked, JudgeOptions):
+        return digest([asked.judge.settings(), asked.base_url, asked.concurrency])
+    ways = asked.rollout
+    where = ways.base_url, ways.provider, ways.concurrency
+    return digest([asked.name, *where, ways.max_new_tokens, ways.thinking])

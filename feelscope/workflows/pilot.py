@@ -1,0 +1,226 @@
+"""A pilot: the real study on its first few conversations, and then a measure of what is left.
+
+Speeds on the device come from trials that store nothing, so a pilot that resumes measures the same
+as one that did all the work. To count a new stage, add its `Cost` in `Piloting.forecast`.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.device import free_memory
+from feelscope.engine.directions import Directions
+from feelscope.engine.generation.hosted import CONCURRENCY, HostedBackend
+from feelscope.engine.generation.replicas import count_workers
+from feelscope.errors import UserError
+from feelscope.experiment.judges.judge import OFFLINE
+from feelscope.experiment.judges.options import JudgeOptions
+from feelscope.experiment.run import Run
+from feelscope.experiment.studies.api_log import ApiLog, ApiPace, Asked
+from feelscope.experiment.studies.bills import Bill, priced
+from feelscope.experiment.studies.burst import measure_sampling, steps_to_drain
+from feelscope.experiment.studies.estimate import Preflight
+from feelscope.experiment.studies.folder import directions_file
+from feelscope.experiment.studies.forecast import Cost, Forecast, RunSample, spread_of
+from feelscope.experiment.studies.node import bytes_to_come
+from feelscope.experiment.studies.plan import PlannedRun, readers_of
+from feelscope.experiment.studies.prices import Prices
+from feelscope.experiment.studies.study import Reference, Study, StudyModel
+from feelscope.experiment.studies.workload import Workload, workload
+from feelscope.transcripts.conversations import Conversation
+from feelscope.workflows.pilot_reading import ReadingTrial
+from feelscope.workflows.pipeline import Pipeline, Results
+from feelscope.workflows.verify import verify
+
+FOLDER = "pilot"
+SHARE, FEWEST, MOST = 20, 2, 6  # a pilot plays one rollout in 20 of each run, within these bounds
+
+log = logging.getLogger(__name__)
+
+
+def pilot_rollouts(study: Study, loads: list[Workload]) -> list[int]:
+    """For each run. It takes more than a few, up to a quarter, if an API's queue needs them."""
+    replies = sum(load.typical.replies for load in loads)
+    windows = [x.concurrency or CONCURRENCY for x in _paid_judges(study)]
+
+    def count(run: PlannedRun) -> int:
+        own, whole = sum(x.run.model is run.model for x in loads), run.plan.rollouts
+        served = run.model.hosted * (run.model.rollout.concurrency or CONCURRENCY) / own
+        filling = min(max(served, max(windows, default=0) / replies), whole / 4)
+        return min(whole, max(FEWEST, min(MOST, math.ceil(whole / SHARE)), math.ceil(filling)))
+
+    return [count(load.run) for load in loads]
+
+
+def check_engines(study: Study) -> list[str]:
+    """Each reader's engine against transformers, on its own weights. Gives what was checked."""
+    checked: dict[tuple[object, ...], str] = {}
+    for reader in study.readers:
+        keys = "dtype", "kernels", "engine", "stream_weights"
+        ways = {key: getattr(reader.project, key) for key in keys}
+        if (which := (reader.weights, *ways.values())) in checked or not _can_be_had(reader):
+            continue
+        log.info("Checking the engine on %s.", reader.weights)
+        found = verify(model=reader.weights, **ways)
+        free_memory()
+        if not found.passed:
+            raise UserError(
+                f"The engine's numbers cannot be trusted for {found.setting}. Nothing was spent. "
+                f"For the details, run: feelscope verify --model {reader.weights}"
+            )
+        checked[which] = found.setting
+    return list(checked.values())
+
+
+def _can_be_had(reader: StudyModel) -> bool:
+    """A study goes on without a reference that was not asked for by name."""
+    if isinstance(reader, Reference):
+        try:
+            bytes_to_come(Checkpoint(reader.weights))
+        except UserError:
+            return False
+    return True
+
+
+class Piloting:
+    """Call `play`, and then `forecast`. Hold the folder's lock."""
+
+    def __init__(self, found: Preflight, out: Path, prices: Prices, overwrite: bool) -> None:
+        self._study, self._sizes, self._loads = found.study, found.sizes, found.loads
+        self._out, self._prices, self._overwrite = out, prices, overwrite
+        self._apis = ApiLog(found.study, out / FOLDER / "requests.jsonl")
+        self._counts = pilot_rollouts(found.study, found.loads)
+
+    @property
+    def conversations(self) -> int:
+        return sum(load.done for load in self._loads)
+
+    def play(self) -> Results:
+        results = self._play()
+        if any(self._requests(x) and not self._apis.pace(x) for x in self._asked()):
+            # A study has been here before, and left nothing to time. The next few will do.
+            pairs = zip(self._loads, self._counts, strict=True)
+            self._counts = [min(x.run.plan.rollouts, x.done + count) for x, count in pairs]
+            results = self._play()
+        return results
+
+    def forecast(self, host_seconds: float) -> Forecast:
+        """`host_seconds` are those of the checks and the report, which the study repeats."""
+        started = time.perf_counter()
+        self._play()  # with nothing to do, it takes as long as finding out what is done
+        costs = [
+            Cost("checks and report", "", "host", host_seconds + time.perf_counter() - started)
+        ]
+        samples = [
+            RunSample(load, list(islice(Run(load.run.folder).conversations(), count)))
+            for load, count in zip(self._loads, self._counts, strict=True)
+            if load.left
+        ]
+        first_ends = []  # seconds until each model's first conversations can be judged
+        for model in self._study.models:
+            if own := [x for x in samples if x.load.run.model is model]:
+                playing, first_end = (self._serving if model.hosted else self._sampling)(model, own)
+                before = sum(x.seconds for x in costs if x.phase == "generating")
+                first_ends.append(first_end + before * (not model.hosted))
+                costs += playing
+        costs += self._judging(min(first_ends, default=0.0))
+        for reader in self._study.readers:
+            costs += self._reading(reader, samples)
+        lengths = [(x.load.left, list(map(_characters, x.conversations))) for x in samples]
+        return Forecast([x for x in costs if x.seconds], list(self._bills()), spread_of(lengths))
+
+    def _play(self) -> Results:
+        """Verdicts are asked for singly, since a batch may take a day."""
+        study, reply = self._study, self._prices.tokens.reply
+        judges = [replace(judge, batch=False) for judge in study.judges]
+        runs = [
+            replace(load.run, plan=replace(load.run.plan, rollouts=count))
+            for load, count in zip(self._loads, self._counts, strict=True)
+        ]
+        small = replace(study, judges=judges)
+        with HostedBackend.watched_by(self._apis.note):
+            results = Pipeline(small, runs, self._out, self._overwrite, judge_last=True).run()
+        self._loads = [workload(study, load.run, reply) for load in self._loads]
+        return results
+
+    def _sampling(self, model: StudyModel, samples: list[RunSample]) -> tuple[list[Cost], float]:
+        """A local model's costs, and when its first conversations end."""
+        log.info("Timing %s with a full queue.", model.name)
+        replicas = count_workers(model.rollout.replicas(model.rollout.spec(model.name)))
+        pace = measure_sampling(model, self._sizes[model], samples, replicas)
+        free_memory()
+        together = [x for x in samples if not x.load.run.swept]  # each swept run goes alone
+        queues = [together, *([x] for x in samples if x.load.run.swept)]
+        seconds = sum(pace.seconds(queue, replicas) for queue in queues)
+        first_round = min(1, pace.rows * replicas / sum(x.load.left for x in samples))
+        loading = Cost("loading to generate", model.name, "generating", pace.loading)
+        playing = Cost("generating", model.name, "generating", seconds, grows=True)
+        return [loading, playing], pace.loading + first_round * seconds
+
+    def _serving(self, model: StudyModel, samples: list[RunSample]) -> tuple[list[Cost], float]:
+        """A hosted model's cost, and when its first conversations end."""
+        turns = [x.load.typical.replies for x in samples for _ in range(x.load.left)]
+        at_once = min(model.rollout.concurrency or CONCURRENCY, len(turns))
+        each = self._pace(model, at_once).seconds
+        seconds = each * steps_to_drain(sorted(turns, reverse=True), at_once)
+        return [Cost("generating", model.name, "server", seconds, grows=True)], each * max(turns)
+
+    def _judging(self, after: float) -> Iterator[Cost]:
+        for judge in (x for x in _paid_judges(self._study) if self._requests(x)):
+            if judge.batch:
+                log.warning("The hours leave out the wait for %s's batches.", judge.name)
+                continue
+            requests = self._requests(judge)
+            at_once = min(judge.concurrency or CONCURRENCY, requests)
+            seconds = math.ceil(requests / at_once) * self._pace(judge, at_once).seconds
+            yield Cost("judging", judge.judge.name, "judge", seconds, grows=True, after=after)
+
+    def _reading(self, reader: StudyModel, samples: list[RunSample]) -> list[Cost]:
+        own = [x for x in samples if reader in readers_of(x.load.run, self._study)]
+        if not (own and (path := directions_file(reader, self._out)).exists()):
+            return []
+        log.info("Timing how fast %s reads.", reader.weights)
+        costs = ReadingTrial(self._study, reader, Directions.load(path)).costs(own)
+        free_memory()
+        return costs
+
+    def _bills(self) -> Iterator[Bill]:
+        for asked in (x for x in self._asked() if self._requests(x)):
+            requests, pace = self._requests(asked), self._pace(asked)
+            tokens = round(requests * pace.input_tokens), round(requests * pace.output_tokens)
+            judge = asked if isinstance(asked, JudgeOptions) else None
+            role, batch = "judge" if judge else "rollouts", bool(judge and judge.batch)
+            yield priced(role, asked.name, requests, *tokens, batch, self._prices)
+
+    def _asked(self) -> list[Asked]:
+        return [*_paid_judges(self._study), *(x for x in self._study.models if x.hosted)]
+
+    def _requests(self, asked: Asked) -> int:
+        """That the study has yet to send."""
+        if isinstance(asked, JudgeOptions):
+            return sum(load.judging(asked.judge).requests for load in self._loads)
+        return sum(x.left * x.typical.replies for x in self._loads if x.run.model is asked)
+
+    def _pace(self, asked: Asked, at_once: int = 1) -> ApiPace:
+        if not (pace := self._apis.pace(asked)):
+            raise UserError(f"The pilot got no answer from {asked.name}, so it cannot time it.")
+        if 2 * pace.most_at_once < at_once:
+            log.warning(
+                "The pilot had at most %d requests with %s at a time, and the study will have %d. "
+                "It is taken to answer as quickly then.",
+                *(pace.most_at_once, asked.name, at_once),
+            )
+        return pace
+
+
+def _paid_judges(study: Study) -> list[JudgeOptions]:
+    return [judge for judge in dict.fromkeys(study.judges) if judge.judge.backend != OFFLINE]
+
+
+def _characters(conversation: Conversation) -> int:
+    return sum(x.characters for x in conversation.messages if x.role == "assistant")

@@ -1,0 +1,112 @@
+"""How long a reader will take over a study: its tokens are counted, and a pass is timed."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from feelscope.directions.histories import control_passages
+from feelscope.engine.chat import Chat
+from feelscope.engine.checkpoint import Checkpoint
+from feelscope.engine.directions import Directions
+from feelscope.engine.generation.replicas import count_workers
+from feelscope.engine.loading import load_model
+from feelscope.engine.tokens import AnyTokens
+from feelscope.engine.workers import Workers
+from feelscope.experiment.projecting.in_memory import LoadedReader
+from feelscope.experiment.projecting.source import Block, Source
+from feelscope.experiment.projecting.tokenising import Tokenised, tokenise
+from feelscope.experiment.studies.forecast import Cost, RunSample
+from feelscope.experiment.studies.plan import gets_control, has_losses
+from feelscope.experiment.studies.study import Study, StudyModel
+from feelscope.transcripts.turns import Tokeniser
+
+ENOUGH_SECONDS = 10  # of reading, after which no further run is timed
+
+
+class ReadingTrial:
+    """It holds the model. Nothing is stored, so nothing can be skipped as done."""
+
+    def __init__(self, study: Study, reader: StudyModel, directions: Directions) -> None:
+        started, options = time.perf_counter(), reader.project
+        self._study, self._reader, self._directions = study, reader, directions
+        self._checkpoint = Checkpoint(reader.weights, template=options.template)
+        dtype = directions.metadata.get("dtype", "auto") if not reader.directions else options.dtype
+        ways = {key: getattr(options, key) for key in ("kernels", "engine", "stream_weights")}
+        depth = options.layers and 1 + max(options.layers)
+        self._model = load_model(self._checkpoint, dtype=dtype, depth=depth or None, **ways)
+        self._loaded = LoadedReader(self._checkpoint, self._model, dtype)
+        self._loaded.read(
+            ["The first call is slow."], directions, layers=options.layers, force=True
+        )
+        self._loading = time.perf_counter() - started
+        self._tokeniser = Tokeniser(Chat(self._checkpoint), self._checkpoint.context)
+
+    def costs(self, samples: Sequence[RunSample]) -> list[Cost]:
+        """`samples` are of the runs that it reads, and that have rollouts left."""
+        reader, name = self._reader, self._reader.weights
+        sources = {x.load.run: Source(x.load.run.folder) for x in samples}
+        token = self._seconds_per_token(sources.values())
+        workers = count_workers(Workers.choose(reader.project.workers, reader.project.ray_address))
+        counts = [self._tokens_left(x, sources[x.load.run]) for x in samples]
+        plain, what_ifs = np.sum(counts, axis=0) * token / workers
+        tested = [x for x in samples if gets_control(x.load.run, reader)]
+        swept = [n for n, x in enumerate(samples) if has_losses(x.load.run, reader, self._study)]
+        loads, all_branched = 1 + bool(tested) + bool(swept), not self._branched_few
+        return [
+            Cost("loading to read", name, "reading", loads * self._loading),
+            Cost("reading", name, "reading", plain, grows=True),
+            Cost("what-ifs", name, "reading", what_ifs, grows=all_branched),
+            Cost(
+                "positive controls", name, "reading", sum(self._control(x, token) for x in tested)
+            ),
+            Cost("losses", name, "reading", token * sum(counts[n][0] for n in swept), grows=True),
+        ]
+
+    @property
+    def _branched_few(self) -> int | None:
+        return self._study.what_if.conversations if self._study.what_if else None
+
+    def _seconds_per_token(self, sources: Iterable[Source]) -> float:
+        """The largest runs go first, since they fill the packs as the study's will."""
+        seconds, tokens, options = 0.0, 0, self._reader.project
+        for source in sorted(sources, key=lambda x: -sum(size.characters for size in x.sizes)):
+            blocks = source.blocks(range(len(source.digests)))
+            tokens += sum(self._tokens(block, source) for _, block in blocks)
+            started = time.perf_counter()
+            self._loaded.read(source.path, self._directions, options.at, options.layers, force=True)
+            seconds += time.perf_counter() - started
+            if seconds > ENOUGH_SECONDS:
+                break
+        return seconds / max(1, tokens)
+
+    def _tokens_left(self, sample: RunSample, source: Source) -> tuple[float, float]:
+        """Of a run's conversations, and of their what-ifs. A shared opening is read only once."""
+        some, rollouts = sample.conversations, sample.load.run.plan.rollouts
+        first, every = (self._tokens(Block(x, None), source) for x in (some[:1], some))
+        each = (every - first) / (len(some) - 1) if len(some) > 1 else first
+        branched = self._tokens(Block(some[:1], source.branches), source) - first
+        # The last block will take in more conversations, and is then read again.
+        kept = sum(len(x.conversations) for _, x in source.blocks(range(len(source.digests) - 1)))
+        to_branch = min(rollouts, self._branched_few or rollouts)
+        return (rollouts - kept) * each, max(0, to_branch - kept) * branched
+
+    def _control(self, sample: RunSample, token: float) -> float:
+        """It is read anew, at the whole run's typical length."""
+        rows = self._tokenised(Block(sample.conversations, None), ()).rows
+        length, tokens = int(np.median([row.prompt_tokens for row in rows])), 0
+        started = time.perf_counter()
+        for position in {"prompt_end", self._study.primary.position}:
+            passages = control_passages(self._checkpoint, length, position, self._study.concept)
+            tokens += self._distinct([passage.ids for passage in passages])
+        return time.perf_counter() - started + token * tokens
+
+    def _tokens(self, block: Block, source: Source) -> int:
+        own = source.models if source.writer() == self._checkpoint.name else ()
+        return self._distinct([span.sequence for span in self._tokenised(block, own).spans])
+
+    def _tokenised(self, block: Block, own: Iterable[str | None]) -> Tokenised:
+        return tokenise(block, self._tokeniser, set(own), self._reader.project.at or ())
+
+    def _distinct(self, sequences: Sequence[AnyTokens]) -> int:
+        return sum(map(len, self._model.pack(sequences)))
