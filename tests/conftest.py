@@ -49,6 +49,14 @@ def real_savefig():
         yield real
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nothing_remembered(tmp_path_factory):
+    """The tests' many models stay out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("feelscope.engine.remembered.FOLDER", tmp_path_factory.mktemp("remembered"))
+        yield
+
+
 @pytest.fixture
 def real_figures(real_savefig, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", real_savefig)
@@ -57,13 +65,7 @@ def real_figures(real_savefig, monkeypatch):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """Cached through transformers, which also gets it from a mirror that cannot list its files."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    AutoTokenizer.from_pretrained(name)
-    AutoModelForCausalLM.from_pretrained(name)
-    return name
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")

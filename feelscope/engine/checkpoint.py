@@ -8,11 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from feelscope.collector import uncollected
 from feelscope.engine.adapter import CONFIG as ADAPTER_CONFIG
 from feelscope.engine.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from feelscope.engine.adapter import Adapter
 from feelscope.engine.hub import CARD, INDEX, HubFiles
 from feelscope.engine.identity import LOCAL, canonical_name
+from feelscope.engine.read_ahead import reading_ahead
+from feelscope.engine.remembered import Remembered, config_as_json, config_from_json
+from feelscope.engine.tokenizer import load_tokenizer, require_spaces
 from feelscope.errors import UserError, first_line
 from feelscope.files import read_json
 
@@ -59,6 +63,11 @@ class Checkpoint:
         adapter = self.adapter
         return f"{self._own.revision(lambda: adapter.files)}+{base}" if adapter else base
 
+    def get_ready(self) -> None:
+        """Load the config and the tokenizer, which takes seconds, while the disk reads weights."""
+        with reading_ahead(sorted(self.folder.glob("model*.safetensors"))), uncollected():
+            _ = self.config_values, self.tokenizer
+
     @cached_property
     def whole_config(self) -> Any:
         """With transformers' defaults filled in."""
@@ -75,6 +84,20 @@ class Checkpoint:
         """The text model's part of the config."""
         return text_config(self.whole_config)
 
+    @cached_property
+    def config_values(self) -> Any:
+        """The attributes of `config`. For a native model they are remembered, which is quicker."""
+        if "whole_config" in vars(self):
+            return self.config
+        remembered = Remembered(self.folder, "config.json")
+        if stored := remembered.get():
+            return config_from_json(stored)
+        if architecture := _native_architecture(self.config):
+            stored = config_as_json(self.config)
+            if _native_architecture(config_from_json(stored)) == architecture:
+                remembered.put(stored)
+        return self.config
+
     @property
     def layers(self) -> int:
         return self._size("decoder_layers", "num_layers", "num_hidden_layers")
@@ -82,13 +105,13 @@ class Checkpoint:
     @property
     def hidden(self) -> int:
         """The width of a token's state. Where it has several streams, they lie end to end."""
-        streams = (getattr(self.config, name, None) for name in STREAM_KEYS)
+        streams = (getattr(self.config_values, name, None) for name in STREAM_KEYS)
         return self._size("hidden_size") * next(filter(None, streams), 1)
 
     @property
     def quantization(self) -> str | None:
         """The method's name, if the weights are stored quantised."""
-        if not (found := getattr(self.config, "quantization_config", None)):
+        if not (found := getattr(self.config_values, "quantization_config", None)):
             return None
         settings = found if isinstance(found, dict) else found.to_dict()
         method = settings.get("quant_method", "bitsandbytes")  # its early files name no method
@@ -96,19 +119,13 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
         # With no files at all, transformers makes up an empty tokenizer and says nothing.
         if not self._first_with(*TOKENIZERS):
             self._base.require(["tokenizer.json"])
         if not (folder := self._first_with(*TOKENIZERS)):
             raise UserError(f"{self.name} has no tokenizer.json.")
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            if loses_spaces(tokenizer):
-                # transformers rebuilds a tokenizer as the class that it is labelled with, which
-                # may be the wrong one. This class takes tokenizer.json as it stands.
-                tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+            tokenizer = load_tokenizer(folder)
         except Exception as error:  # tokenizers raises a bare Exception
             message = f"Cannot load the tokenizer of {self.name}: {first_line(error)}"
             raise UserError(message) from error
@@ -122,9 +139,9 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
-        found = (getattr(self.config, name, None) for name in CONTEXT_KEYS)
+        found = (getattr(self.config_values, name, None) for name in CONTEXT_KEYS)
         stated = next((x for x in found if isinstance(x, int) and x > 0), UNSTATED_CONTEXT)
-        rope = getattr(self.config, "rope_parameters", None) or {}
+        rope = getattr(self.config_values, "rope_parameters", None) or {}
         if rope.get("rope_type") != "yarn":
             return stated
         # YaRN is often switched on by hand, with the old limit left in place.
@@ -137,7 +154,7 @@ class Checkpoint:
         folders, names = {self._own.folder, self.folder}, ("config.json", "generation_config.json")
         paths = [folder / name for folder in folders for name in names]
         listed = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
-        listed += [getattr(x, "eos_token_id", None) for x in (self.config, self.tokenizer)]
+        listed += [getattr(x, "eos_token_id", None) for x in (self.config_values, self.tokenizer)]
         return token_ids(listed)
 
     def weight_names(self) -> list[str]:
@@ -202,7 +219,7 @@ class Checkpoint:
         return next((x for x in folders if any((x / name).is_file() for name in names)), None)
 
     def _size(self, *names: str) -> int:
-        found = (getattr(self.config, name, None) for name in names)
+        found = (getattr(self.config_values, name, None) for name in names)
         if size := next((x for x in found if isinstance(x, int)), None):
             return size
         raise UserError(f"{self.name} cannot be read: its config has no {names[-1]}.")
@@ -243,6 +260,15 @@ def _base_of(adapter: Adapter, revision: str) -> _Files:
     return base
 
 
+def _native_architecture(config: Any) -> object:
+    from feelscope.engine.architecture import read_architecture  # which imports torch
+
+    try:
+        return read_architecture(config)
+    except (UserError, AttributeError):
+        return None
+
+
 def text_config(config: Any) -> Any:
     """With the settings that a multimodal wrapper may hold in its place."""
     text = config.get_text_config()
@@ -255,23 +281,6 @@ def text_config(config: Any) -> Any:
 def token_ids(listed: Iterable[int | list[int] | None]) -> frozenset[int]:
     groups = (ids if isinstance(ids, list) else [ids] for ids in listed if ids is not None)
     return frozenset(token for group in groups for token in group)
-
-
-def loses_spaces(tokenizer: Any) -> bool:
-    """Whether the words of a text come back from their tokens, but not the spaces between them."""
-    text = "the cat is here"
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    return back.strip() == text.replace(" ", "")
-
-
-def require_spaces(tokenizer: Any, model: str) -> Any:
-    if loses_spaces(tokenizer):
-        raise UserError(
-            f"The tokenizer of {model} loses the spaces between words. Check `tokenizer_class` in "
-            "its tokenizer_config.json against its tokenizer.json."
-        )
-    return tokenizer
 
 
 def _fingerprint(paths: list[Path], samples: int = 512, size: int = 4096) -> str:

@@ -20,7 +20,7 @@ from feelscope.engine.device import (
 from feelscope.engine.forward import ForwardPass
 from feelscope.engine.held import HeldCheckpoint
 from feelscope.engine.model import Model
-from feelscope.engine.pretrained import skeleton
+from feelscope.engine.read_ahead import reading_ahead
 from feelscope.engine.selfcheck import sound_kernels
 from feelscope.engine.streaming import fits
 from feelscope.engine.tensors import StoredTensors, TensorSource
@@ -122,10 +122,12 @@ def _load_native(
     source: TensorSource | None,
     stream: bool,
 ) -> Model:
-    architecture = read_architecture(checkpoint.config)
+    architecture = read_architecture(checkpoint.config_values)
+    files = [] if source else checkpoint.weight_files()
     source = source or _tensors(checkpoint, device, stream)
-    # Before the weights, while there is memory to spare for tuning.
-    chosen = ready_kernels(kernels, architecture, device, dtype, tiles)
+    # Before the weights reach the device, while it is idle and has memory to spare for tuning.
+    with reading_ahead(files if kernels == "triton" else []):
+        chosen = ready_kernels(kernels, architecture, device, dtype, tiles)
     weights = (StreamedWeights if stream else Weights)(architecture, source, dtype, depth)
     return Model(architecture, weights, chosen)
 
@@ -135,19 +137,24 @@ def _tensors(checkpoint: Checkpoint, device: torch.device, stream: bool) -> Tens
     if not checkpoint.adapter:
         return base
     from feelscope.engine.lora import MergedTensors  # peft takes seconds to import
+    from feelscope.engine.pretrained import skeleton
 
     return MergedTensors(base, skeleton(checkpoint), checkpoint.adapter, device)
 
 
 def _parameters(checkpoint: Checkpoint, engine: str, depth: int) -> int:
     if engine == "transformers":
+        from feelscope.engine.pretrained import skeleton  # which imports transformers' models
+
         return int(skeleton(checkpoint).num_parameters())
-    return sum(map(math.prod, tensor_shapes(read_architecture(checkpoint.config), depth).values()))
+    return sum(
+        map(math.prod, tensor_shapes(read_architecture(checkpoint.config_values), depth).values())
+    )
 
 
 def _why_not_native(checkpoint: Checkpoint) -> str | None:
     try:
-        read_architecture(checkpoint.config)
+        read_architecture(checkpoint.config_values)
     except UserError as error:
         return str(error)[0].lower() + str(error)[1:]
     if isinstance(checkpoint, HeldCheckpoint) and checkpoint.is_adapted:

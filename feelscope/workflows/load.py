@@ -1,21 +1,24 @@
 """`feelscope.load`."""
 
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-from feelscope.engine.checkpoint import Checkpoint, require_spaces
+from feelscope.collector import uncollected
+from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import DTYPES, choose_dtype, default_device
 from feelscope.engine.held import HeldCheckpoint, HeldTensors
 from feelscope.engine.loading import load_model
+from feelscope.engine.tokenizer import require_spaces
 from feelscope.errors import UserError
 from feelscope.experiment.projecting.in_memory import LoadedReader
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 def load(
-    model: str | PathLike[str] | PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    model: "str | PathLike[str] | PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
     dtype: Any = "auto",
     kernels: str = "auto",
     engine: str = "auto",
@@ -27,14 +30,17 @@ def load(
     transformers or peft model, with its `tokenizer`: its weights are copied, and `auto` keeps their
     dtype. The reader also has `.layers`, `.hidden` and `.engine`.
     """
+    with uncollected():
+        import transformers  # each of its classes is imported when it is first named
+
     dtype = str(dtype).removeprefix("torch.")
-    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+    if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise UserError(f"`tokenizer` must be a transformers tokenizer, not {_kind(tokenizer)}.")
     if tokenizer is not None:
         require_spaces(tokenizer, "the model")
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
         model = _unwrapped(model)
-    if isinstance(model, PreTrainedModel):
+    if not isinstance(model, str | PathLike) and isinstance(model, transformers.PreTrainedModel):
         if stream_weights:
             raise UserError("Weights stream from their files: give the model's name or folder.")
         return _held(model, tokenizer, dtype, kernels, engine)
@@ -45,6 +51,7 @@ def load(
     checkpoint, dtype = Checkpoint(str(model)), choose_dtype(dtype)
     if tokenizer is not None:
         checkpoint.tokenizer = tokenizer
+    checkpoint.get_ready()
     ours = load_model(
         checkpoint, dtype=dtype, kernels=kernels, engine=engine, stream_weights=stream_weights
     )
@@ -58,9 +65,7 @@ def _unwrapped(adapted: Any) -> Any:
     return adapted.get_base_model()
 
 
-def _held(
-    model: PreTrainedModel, tokenizer: Any, dtype: str, kernels: str, engine: str
-) -> LoadedReader:
+def _held(model: Any, tokenizer: Any, dtype: str, kernels: str, engine: str) -> LoadedReader:
     if tokenizer is None:
         raise UserError("A loaded model needs its tokenizer: feelscope.load(model, tokenizer).")
     own = str(model.dtype).removeprefix("torch.")

@@ -98,7 +98,7 @@ def project_with(
             if overwrite:
                 Layout(folder).discard_damaged(list(request.sets))
         jobs = [Job(*parts, request) for parts in zip(scanned, readers, folders, strict=True)]
-        run_jobs(jobs, request.sets, hardware)
+        run_jobs(jobs, request.sets, hardware, request.checkpoints)
         if shard:
             return folders
         return [path for job in jobs for path in merge_sets(job.layout, list(request.sets))]

@@ -1,11 +1,15 @@
 import os
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import feelscope
 from feelscope.cli.main import main
+from feelscope.engine import remembered
 from support.projecting import chat, random_chats, read_file, write_directions, write_lines
 
 # What the package needs beyond that which a bare GPU node has.
@@ -19,7 +23,10 @@ EXTRAS = [
     "ray",
     "scipy",
     "xarray",
+    "zstandard",
 ]
+MODELS = {"transformers.modeling_utils", "transformers.generation.utils", "peft"}
+HEAVY = {"accelerate", "sympy", "torch._dynamo", "torchvision", "triton"}
 
 
 @pytest.fixture
@@ -30,18 +37,51 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_triton_path_on_a_bare_offline_node(here, tiny, pytestconfig):
-    code = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS})); import feelscope.__main__"
-    words = f"project chats.jsonl --model {tiny('gemma4')} --directions set.safetensors"
-    done = subprocess.run(
-        [sys.executable, "-c", code, *words.split(), "--kernels=triton", "--dtype=float32"],
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(pytestconfig.rootpath)},
-        capture_output=True,
-        text=True,
-    )
+@pytest.fixture
+def on_a_bare_node(here, pytestconfig):
+    """Runs `project` offline in a new process, which lists its modules in a file as it ends."""
+
+    def run(model, *options):
+        code = (
+            f"import atexit, sys; sys.modules.update(dict.fromkeys({EXTRAS}));"
+            "atexit.register(lambda: print(*sys.modules, file=open('modules', 'w'), flush=True));"
+            "import feelscope.__main__"
+        )
+        words = ["project", "chats.jsonl", "--model", model, "--directions", "set.safetensors"]
+        paths = filter(None, [str(pytestconfig.rootpath), os.environ.get("PYTHONPATH")])
+        places = {"PYTHONPATH": os.pathsep.join(paths), "XDG_CACHE_HOME": str(here / "cache")}
+        done = subprocess.run(
+            [sys.executable, "-c", code, *words, "--dtype=float32", *options],
+            env=os.environ | places | {"HF_HUB_OFFLINE": "1"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done, set((here / "modules").read_text().split())
+
+    return run
+
+
+def test_the_triton_path_on_a_bare_offline_node(on_a_bare_node, tiny):
+    done, modules = on_a_bare_node(tiny("gemma4"), "--kernels=triton")
     assert done.stdout == "projections/chats/tiny-gemma4/set.h5\n", done.stderr
-    assert "tokens/s" in done.stderr and "left" in done.stderr
+    assert "tokens/s" in done.stderr and "left" in done.stderr and "leaked" not in done.stderr
     assert read_file(done.stdout.strip())["projections"].shape == (4, 3, 4, 24)
+    assert "triton" in modules and not modules & MODELS
+
+
+def test_a_model_that_was_opened_before_takes_no_heavy_import(
+    on_a_bare_node, here, tiny, monkeypatch
+):
+    monkeypatch.setattr(remembered, "FOLDER", here / "cache/feelscope/models")
+    (first,) = feelscope.project(
+        "chats.jsonl", "set.safetensors", model=tiny("gemma4"), out="first", dtype="float32"
+    )
+    done, modules = on_a_bare_node(tiny("gemma4"), "--kernels=torch")
+    assert "tokenizers" in modules and not modules & (MODELS | HEAVY)
+    assert not [x for x in modules if re.match(r"transformers\.models\..*\.(config|model)", x)]
+    later, first = (read_file(x)["projections"] for x in (done.stdout.strip(), first))
+    np.testing.assert_allclose(later, first, rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize(

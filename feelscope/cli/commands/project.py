@@ -1,9 +1,12 @@
+import gc
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from feelscope.cli import options
+from feelscope.collector import uncollected
 
 
 @click.command("project")
@@ -41,7 +44,12 @@ def command(sources: tuple[Path, ...], directions: tuple[Path, ...], **settings:
     Example:
       feelscope project runs/puzzle --directions feelings.safetensors --keep-states
     """
-    from feelscope.workflows.project import project
+    with uncollected():
+        from feelscope.workflows.project import project
+
+        gc.freeze()  # torch stays until the process ends, so no later collection need walk it
 
     for path in project(sources, directions, **settings):
         click.echo(path)
+    if "triton" not in sys.modules:  # which would report its objects as leaked
+        gc.freeze()  # nor need the last one walk transformers

@@ -4,16 +4,13 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import xarray
+from typing import TYPE_CHECKING, Any
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.engine.forward import ForwardPass
 from feelscope.engine.store.blocks import BlockPlan, BlockStore, Result
-from feelscope.engine.store.datasets import readings_dataset, tokens_dataset
 from feelscope.engine.store.traces import Trace, traces_in
 from feelscope.experiment.projecting.inputs import GivenDirections, Inputs, directions_of, source_of
 from feelscope.experiment.projecting.options import Layers, parse_layers
@@ -32,6 +29,9 @@ from feelscope.experiment.projecting.stream import stream, warn_of_long_rows
 from feelscope.progress import progress
 from feelscope.transcripts.dropped import check_template
 from feelscope.transcripts.positions import At, parse_positions
+
+if TYPE_CHECKING:
+    import xarray
 
 SET = "the directions"
 
@@ -61,7 +61,7 @@ class LoadedReader:
         states: bool = False,
         *,
         force: bool = False,
-    ) -> xarray.Dataset:
+    ) -> "xarray.Dataset":
         """A row for each reply or document, laid out as `feelscope.open` gives it.
 
         `inputs` is a run, a file, or a list of texts, lists of messages or conversation records.
@@ -69,6 +69,8 @@ class LoadedReader:
         positions. With `states`, the result also has the pooled states themselves. `force` accepts
         directions that were made for another model.
         """
+        from feelscope.engine.store.datasets import readings_dataset  # which imports pandas
+
         positions, source = parse_positions(at, "`at`"), source_of(inputs)
         blocks: dict[Kind, list[Result]] = {"projections": [], "states": []}
         with self._lock:
@@ -89,12 +91,14 @@ class LoadedReader:
         layers: Layers = None,
         *,
         force: bool = False,
-    ) -> xarray.Dataset:
+    ) -> "xarray.Dataset":
         """`projections` [token, layer, direction], for every token of every turn.
 
         Each token has the coordinates `conversation`, `turn`, `kind`, `text` and `token_id`. The
         arguments are those of `read`.
         """
+        from feelscope.engine.store.datasets import tokens_dataset  # which imports pandas
+
         traces: list[Trace] = []
         plan = self.each_trace(source_of(inputs), directions, layers, traces.append, force=force)
         return tokens_dataset(traces, plan)

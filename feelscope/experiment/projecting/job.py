@@ -1,7 +1,7 @@
 """One source's share of a `project` command: what to store where, and what is still missing."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from feelscope.experiment.projecting.outputs import (
     position_settings,
     projection_settings,
 )
-from feelscope.experiment.projecting.reader import USUAL, Reader, choose_reader
+from feelscope.experiment.projecting.reader import USUAL, Checkpoints, Reader, choose_reader
 from feelscope.experiment.projecting.source import BlockSize, Source
 from feelscope.settings import differences, require_same
 
@@ -45,6 +45,7 @@ class JobOptions:
     force: bool = False
     engine: str = "auto"
     template: str | None = None
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)  # shared by the command's jobs
 
 
 class Job:
@@ -55,7 +56,13 @@ class Job:
         self.kept = BlockStore.open(self.layout.states)
         earlier = self._earlier()
         self.reader: Reader = choose_reader(
-            model, request.dtype, source, earlier, request.engine, request.template
+            model,
+            request.dtype,
+            source,
+            earlier,
+            request.checkpoints,
+            request.engine,
+            request.template,
         )
         self.interventions = self.reader.replay(source)
         self._base = self.reader.settings | {"steering": [x.describe() for x in self.interventions]}

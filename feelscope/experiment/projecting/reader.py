@@ -22,6 +22,22 @@ USUAL: dict[str, Any] = {"engine": "native", "quantization": None, "template_of"
 log = logging.getLogger(__name__)
 
 
+class Checkpoints:
+    """Those that one command has opened. A large model's tokenizer takes seconds to load."""
+
+    def __init__(self) -> None:
+        self._opened: dict[tuple[str, str | None, str | None], Checkpoint] = {}
+
+    def open(self, name: str, revision: str | None, template: str | None) -> Checkpoint:
+        if not (checkpoint := self._opened.get((name, revision, template))):
+            checkpoint = self._opened[name, revision, template] = Checkpoint(
+                name, revision, template
+            )
+            self._opened[name, checkpoint.revision, template] = checkpoint
+            checkpoint.get_ready()
+        return checkpoint
+
+
 @dataclass(frozen=True)
 class Reader:
     """Stored with all results, so that finished work and kept states need no model files."""
@@ -42,10 +58,12 @@ class Reader:
         left_out = USUAL | {"location": self.location}
         return {name: x for name, x in asdict(self).items() if (name, x) not in left_out.items()}
 
-    def open(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.location, self.revision, self.template_of)
+    def open(self, checkpoints: Checkpoints) -> Checkpoint:
+        checkpoint = checkpoints.open(self.location, self.revision, self.template_of)
         # An adapter may have appeared, which is a change, whichever engine it would need.
         now = replace(describe(checkpoint, self.dtype), model=self.model, engine=self.engine)
+        if checkpoint.is_local:  # it may have been written to since it was opened
+            now = replace(now, revision=Checkpoint(self.location, self.revision).revision)
         if changed := differences(self.settings, now.settings):
             raise UserError(f"{self.location} has changed: {'; '.join(changed)}.")
         return checkpoint
@@ -94,6 +112,7 @@ def choose_reader(
     dtype: str,
     source: Source,
     stored: list[dict[str, Any]],
+    checkpoints: Checkpoints,
     engine: str = "auto",
     template: str | None = None,
 ) -> Reader:
@@ -107,7 +126,7 @@ def choose_reader(
         known: dict[str, Any] = USUAL | earlier | {"location": earlier["model"]}
         reader = Reader(**{field.name: known[field.name] for field in fields(Reader)})
     else:
-        reader = _describe_for(source, name, dtype, engine, template)
+        reader = _describe_for(source, name, dtype, engine, template, checkpoints)
         # The same weights in a folder that was moved or copied are the same reader.
         earlier = earlier or next((x for x in stored if x.get("revision") == reader.revision), None)
     if earlier:
@@ -121,12 +140,16 @@ def choose_reader(
 
 
 def _describe_for(
-    source: Source, name: str, dtype: str, engine: str, template: str | None
+    source: Source,
+    name: str,
+    dtype: str,
+    engine: str,
+    template: str | None,
+    checkpoints: Checkpoints,
 ) -> Reader:
     writer, revision = source.run_settings.get("model"), source.run_settings.get("revision")
-    reader = describe(
-        Checkpoint(name, revision if name == writer else None, template), dtype, engine
-    )
+    checkpoint = checkpoints.open(name, revision if name == writer else None, template)
+    reader = describe(checkpoint, dtype, engine)
     looks_alike = short_name(name) in (short_name(writer or ""), revision)
     if revision and revision != reader.revision and looks_alike:
         log.warning(

@@ -19,7 +19,7 @@ from feelscope.errors import UserError
 from feelscope.experiment.projecting.job import Job
 from feelscope.experiment.projecting.outputs import Kind
 from feelscope.experiment.projecting.projector import BlockTask, Done, Projector, reproject
-from feelscope.experiment.projecting.reader import Reader
+from feelscope.experiment.projecting.reader import Checkpoints, Reader
 from feelscope.experiment.projecting.stream import store, stream
 from feelscope.kernels.choice import Choice
 from feelscope.kernels.registry import load_kernels
@@ -42,7 +42,9 @@ class Hardware:
     stream_weights: bool = False
 
 
-def run_jobs(jobs: list[Job], sets: dict[str, Directions], hardware: Hardware) -> None:
+def run_jobs(
+    jobs: list[Job], sets: dict[str, Directions], hardware: Hardware, checkpoints: Checkpoints
+) -> None:
     """Compute every missing block, loading each reader once, and only if it is needed."""
     _require_disk(jobs)
     groups: dict[Reader, list[Job]] = {}
@@ -50,10 +52,10 @@ def run_jobs(jobs: list[Job], sets: dict[str, Directions], hardware: Hardware) -
         groups.setdefault(job.reader, []).append(job)
     passes = {reader: _passes(group) for reader, group in groups.items()}
     for reader, group in passes.items():
-        _check_templates(reader, group)
+        _check_templates(reader, group, checkpoints)
     for reader, group in passes.items():
         if any(numbers for _, numbers in group):
-            _run_passes(reader, group, sets, hardware)
+            _run_passes(reader, group, sets, hardware, checkpoints)
         else:
             _begin(group, sets)
 
@@ -78,9 +80,9 @@ def _require_disk(jobs: list[Job]) -> None:
             )
 
 
-def _check_templates(reader: Reader, passes: Passes) -> None:
+def _check_templates(reader: Reader, passes: Passes, checkpoints: Checkpoints) -> None:
     if any(numbers for _, numbers in passes):
-        checkpoint = reader.open()
+        checkpoint = reader.open(checkpoints)
         blocks = (block for job, numbers in passes for _, block in job.source.blocks(numbers))
         tokeniser = Tokeniser(Chat(checkpoint, documents=True), checkpoint.context)
         check_template(tokeniser, (x for block in blocks for x in block.conversations))
@@ -103,7 +105,11 @@ def _begin(passes: Passes, sets: dict[str, Directions]) -> None:
 
 
 def _run_passes(
-    reader: Reader, passes: Passes, sets: dict[str, Directions], hardware: Hardware
+    reader: Reader,
+    passes: Passes,
+    sets: dict[str, Directions],
+    hardware: Hardware,
+    checkpoints: Checkpoints,
 ) -> None:
     layers = (x.layers for job, numbers in passes for n in numbers for x in job.missing[n])
     depth = 1 + max(map(max, layers))
@@ -112,10 +118,11 @@ def _run_passes(
     load = partial(_load, reader, depth, sets, hardware, tiles)
     total = sum(job.source.sizes[n].characters for job, numbers in passes for n in numbers)
     if hardware.workers.uses_ray:
-        reader.open().weight_files()  # download once, and not once for each worker
-        _run_on_ray(load, passes, sets, hardware.workers, total)
+        reader.open(checkpoints).weight_files()  # download once, and not once for each worker
+        _run_on_ray(partial(load, Checkpoints()), passes, sets, hardware.workers, total)
         return
-    projector = load()  # before `_begin`: a model that does not load must overwrite nothing
+    # Before `_begin`: a model that does not load must overwrite nothing.
+    projector = load(checkpoints)
     for job, numbers in passes:
         while numbers and (choice := projector.tiling.proposal(job.tiles.choices)):
             job.tiles.propose(choice, job.tiles.choices)
@@ -175,8 +182,9 @@ def _load(
     sets: dict[str, Directions],
     hardware: Hardware,
     tiles: tuple[Choice, ...],
+    checkpoints: Checkpoints,
 ) -> Projector:
-    checkpoint = reader.open()
+    checkpoint = reader.open(checkpoints)
     model = load_model(
         checkpoint,
         dtype=reader.dtype,

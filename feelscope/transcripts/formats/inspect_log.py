@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from feelscope.errors import UserError, first_line
 from feelscope.transcripts.records import (
     MAX_DOCUMENT,
@@ -79,7 +77,6 @@ def read_archive(path: Path, left_out: LeftOut) -> Records:
     except (
         zipfile.BadZipFile,
         zlib.error,
-        zstandard.ZstdError,
         EOFError,
         ValueError,
         RuntimeError,
@@ -113,9 +110,14 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
     if member.compress_type != ZSTD:
         with archive.open(member) as file:
             return json.loads(file.read(member.file_size + 1))
+    import zstandard  # a bare GPU node may lack it
+
     unpacker = zstandard.ZstdDecompressor()
-    with unpacker.stream_reader(_packed(archive, member), read_across_frames=True) as file:
-        data = file.read(member.file_size + 1)
+    try:
+        with unpacker.stream_reader(_packed(archive, member), read_across_frames=True) as file:
+            data = file.read(member.file_size + 1)
+    except zstandard.ZstdError as error:
+        raise zipfile.BadZipFile(error) from error
     if zlib.crc32(data) != member.CRC:
         raise zipfile.BadZipFile(f"the checksum of {member.filename} is wrong")
     return json.loads(data)
