@@ -60,7 +60,7 @@ def read_spans(
 ) -> Tensor:
     """Fill the taps. Returns bool [span, layer]: where a state that was read is not finite."""
     depth, width = 1 + max(max(tap.layers) for tap in taps), len(spans[0].groups)
-    # Each state's largest value, which is finite only if all are, and takes one launch to find.
+    # Each state's largest value, which is finite only if all are, and is cheaper to find.
     largest = torch.zeros(len(spans) * width, depth, dtype=torch.float32, device=model.device)
     first_token = np.cumsum([0, *(len(span.sequence) - span.traced for span in spans)])
     for pack in packs:
@@ -71,7 +71,7 @@ def read_spans(
         for layer, states in model.run(pack, interventions, depth):
             if watching := [tap for tap in taps if layer in tap.layers]:
                 sample = Sample(layer, pool(states), slots, states, *tokens)
-                largest[slots, layer] = torch.linalg.vector_norm(sample.pooled, torch.inf, dim=-1)
+                largest[slots, layer] = sample.pooled.abs().amax(dim=-1)
                 for tap in watching:
                     tap.see(sample)
             on_tokens(len(pack) / depth)
