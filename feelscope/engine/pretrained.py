@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from feelscope.engine.adapter import OTHER_SENSES
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import free_memory
-from feelscope.errors import UserError, first_line
+from feelscope.errors import UserError, first_line, install_command
 
 # Named by us, because config.json could otherwise name kernels to fetch from the Hub.
 OWN_CODE = {"trust_remote_code": False, "experts_implementation": None}
@@ -43,6 +43,8 @@ def load_base(checkpoint: Checkpoint, dtype: torch.dtype, attention: str, **plac
     # transformers would only warn, and take the stored numbers for the weights.
     if (method := checkpoint.quantization) not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
         raise UserError(f"{checkpoint.name} is quantised with {method}, which transformers lacks.")
+    if method == "fp8" and torch.cuda.is_available():
+        _require_fp8_kernel(checkpoint)
     loader, folder = _auto_class(checkpoint), checkpoint.base_folder()
     if not sys.stderr.isatty():
         disable_progress_bar()
@@ -116,6 +118,22 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
     if images and (wrapped or not text):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _require_fp8_kernel(checkpoint: Checkpoint) -> None:
+    """transformers would miss it only at the first product, with all the weights loaded."""
+    from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
+
+    if torch.cuda.get_device_capability() < (8, 9):  # there it unpacks the weights instead
+        return
+    try:
+        load_finegrained_fp8_kernel()
+    except Exception as error:  # the package's absence, or any failure of the Hub
+        raise UserError(
+            f"{checkpoint.name} is in FP8, for which transformers fetches a GPU kernel from the "
+            f"Hub. That takes a network, and {install_command('fp8')}. "
+            f"The cause: {first_line(error)}"
+        ) from error
 
 
 def _shortages() -> int:

@@ -75,9 +75,11 @@ def test_one_is_not_merged_where_peft_would_not_run_it(tmp_path):
     assert relative_error(ours.logits(found[-1]), wanted) < 1e-4
 
 
-def test_one_that_rewrites_its_base_as_pissa_does(tiny, tmp_path):
+def test_one_that_rewrites_its_base_as_pissa_does(tiny, tmp_path, device):
+    """peft repeats a float32 SVD as it loads, whose rounding alone moves these states by 5e-5 on a
+    CPU. A GPU has another algorithm, so the reference must be loaded where the engine is."""
     adapter = write_adapter(tiny(), tmp_path, init_lora_weights="pissa")
-    wanted = reference_states(by_peft(tiny(), adapter), IDS)
+    wanted = reference_states(by_peft(tiny(), adapter, device), IDS)
     assert relative_error(states(adapter)[1], wanted) < 1e-4
 
 

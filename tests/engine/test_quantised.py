@@ -7,10 +7,12 @@ import h5py
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations import finegrained_fp8
 
 import feelscope
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.loading import load_model
+from feelscope.engine.pretrained import load_pretrained
 from feelscope.errors import UserError
 from support.projecting import (
     contract_tokens,
@@ -48,7 +50,27 @@ def fp8(tmp_path_factory):
     return declare(packed, quant_method="fp8", weight_block_size=[BLOCK, BLOCK]), plain
 
 
-def test_it_is_read_and_the_file_records_the_method(fp8, tmp_path):
+@pytest.fixture
+def runnable(fp8, device):
+    try:
+        load_pretrained(Checkpoint(fp8[0]), torch.float32, device)
+    except UserError as error:
+        if device.type == "cuda" and "[fp8]" in str(error):  # as on an offline node
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="an earlier test may have loaded the kernel")
+def test_a_gpu_without_the_kernel_is_told_what_to_install(fp8, monkeypatch):
+    checkpoint = Checkpoint(fp8[0])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(finegrained_fp8, "is_kernels_available", lambda: False)
+    with pytest.raises(UserError, match=r"is in FP8.*pip install '\.\[fp8\]'.*`kernels`"):
+        load_pretrained(checkpoint, torch.float32, torch.device("cpu"))
+
+
+def test_it_is_read_and_the_file_records_the_method(fp8, runnable, tmp_path):
     (packed, plain), records = fp8, random_chats(2)
     directions = write_directions(tmp_path / "set.safetensors")
     source = write_lines(tmp_path / "chats.jsonl", records)
@@ -62,8 +84,9 @@ def test_it_is_read_and_the_file_records_the_method(fp8, tmp_path):
         assert relative_error(file["projections"][:], wanted) < bound
 
 
-def test_it_can_be_verified_but_cannot_stream(fp8):
-    assert feelscope.verify(model=fp8[0], dtype="float32").passed
+def test_it_can_be_verified_but_cannot_stream(fp8, runnable):
+    found = feelscope.verify(model=fp8[0], dtype="float32")
+    assert found.passed and not found.rounding  # there is no float32 pass to measure it against
     with pytest.raises(UserError, match=r"quantised \(fp8\)"):
         load_model(Checkpoint(fp8[0]), stream_weights=True)
 

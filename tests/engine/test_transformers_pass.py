@@ -18,6 +18,7 @@ from feelscope.engine.loading import load_model
 from feelscope.engine.pretrained import find_blocks
 from feelscope.engine.transformers_pass import attention, tuning
 from feelscope.errors import UserError
+from support import needs
 from support.reference import reference_model, reference_states, relative_error
 from support.tiny import make_checkpoint, make_tokenizer
 
@@ -130,7 +131,10 @@ def test_a_faint_leak_between_rows_is_found_in_a_model_of_a_known_name(tiny, mon
     ("model_type", "changes", "why"),
     [
         ("bert", {"is_decoder": False}, "depends on later tokens"),
-        ("dory", {"n_recurrent_layers": 3, "n_output_layers": 0}, "block 1 more than once"),
+        pytest.param(
+            *("dory", {"n_recurrent_layers": 3, "n_output_layers": 0}, "block 1 more than once"),
+            marks=needs.architecture("dory"),
+        ),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_reason(tmp_path, model_type, changes, why):
@@ -175,6 +179,7 @@ def test_an_encoder_decoder_is_refused(tmp_path):
         load_model(Checkpoint(str(tmp_path)))
 
 
+@needs.architecture("inkling2_text")
 def test_a_head_that_reads_earlier_layers_gives_no_loss(tmp_path):
     ours, found = errors(small(tmp_path, "inkling2_text"))
     assert found["states"] < 1e-4

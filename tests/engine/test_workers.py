@@ -14,6 +14,7 @@ import pytest
 import feelscope
 from feelscope.engine.cluster import PRIVATE, _join, start_private
 from feelscope.engine.workers import Workers
+from support import needs
 from support.adapters import write_adapter
 from support.projecting import random_chats, read_file, write_directions, write_lines
 from support.reference import relative_error
@@ -30,6 +31,7 @@ def address(tmp_path_factory):
     ray.shutdown()
 
 
+@needs.two_workers
 def test_rows_do_not_depend_on_the_workers_nor_on_whose_ray_it_is(address, tiny, tmp_path):
     source = write_lines(tmp_path / "chats.jsonl", random_chats(300))
     directions, model = write_directions(tmp_path / "set.safetensors"), tiny("gemma4")

@@ -32,11 +32,11 @@ def write_adapter(base, folder, *, merged=None, seed=0, **settings):
     return str(merged or folder)
 
 
-def by_peft(base, adapter):
+def by_peft(base, adapter, device="cpu"):
     model = tf.AutoModelForCausalLM.from_pretrained(
         base, dtype="float32", attn_implementation="eager"
     )
-    return peft.PeftModel.from_pretrained(model, adapter).eval()
+    return peft.PeftModel.from_pretrained(model.to(device), adapter).eval()
 
 
 def edit_config(folder, **changes):

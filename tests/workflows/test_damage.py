@@ -117,7 +117,7 @@ def check(run, path, finished, right, caplog):
 def test_each_file_in_turn(finished, copy, caplog, damage):
     right = {name: command() for name, command in commands(copy(), *finished[1:]).items()}
     files = sorted(x.relative_to(finished[0]) for x in finished[0].rglob("[!.]*") if x.is_file())
-    assert len(files) == 14
+    assert sum(x.name != "tiles.json" for x in files) == 14  # which only Triton's kernels write
     for name in files:
         path = (run := copy()) / name
         path.write_bytes(

@@ -6,7 +6,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import ray
 
 from feelscope.engine.generation.backends import BackendSpec, LoadedModel
 from feelscope.errors import UserError
@@ -15,6 +14,7 @@ from feelscope.experiment.rollout_queue import RolloutQueue
 from feelscope.experiment.run import Run
 from feelscope.workflows.project import project
 from feelscope.workflows.rollout import rollout
+from support import needs
 from support.generation import DIRECTIONS, greedy_reference, plain_hook
 from support.reference import reference_model, reference_states
 from support.tiny import REWRITING_TEMPLATE, make_tokenizer
@@ -81,7 +81,10 @@ def test_bad_steering_is_explained(play, steer, message):
         play(steer=[steer])
 
 
+@needs.two_workers
 def test_rows_do_not_depend_on_workers_even_if_one_dies_or_the_steering_changes(play, tiny, caplog):
+    import ray
+
     runs = {"plain": {}, "steered": {"steer": ["a:b.safetensors:calm:1:0.5"]}, "again": {}}
     with LoadedModel() as loaded:
         for name, options in runs.items():
