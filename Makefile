@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEED_GPU = $(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU here.')"
 # Many tests start a process, and each would compile the package afresh if no bytecode were kept.
-PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 \
-	--dist worksteal
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest -q -n auto --maxprocesses 8 \
+	--dist worksteal $(TEST_FLAGS)
+TEST_FLAGS =
 
-.PHONY: demo test test-all lint reference test-vllm gpu-check gpu-bench
+.PHONY: demo test test-all lint reference test-vllm test-oldest test-pinned gpu-check gpu-bench
 
 demo: .venv/installed
 	$(BIN)/feelscope demo --out demo
@@ -15,6 +16,13 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(PYTEST) -m "slow or not slow"
+
+test-oldest: .venv-oldest/installed
+	$(PYTEST)
+
+# On the versions that vLLM pins. Its engines are too large to start side by side.
+test-pinned: .venv-vllm/installed
+	$(PYTEST) --ignore tests/real_vllm
 
 reference: .venv/installed
 	$(BIN)/python -m scripts.reference
@@ -28,23 +36,27 @@ lint: .venv/installed
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -q tests/real_vllm
 
-# For a bare, offline GPU node: it installs nothing, and uses the Python that is there.
+# For a bare, offline GPU node: it installs nothing, and uses the Python that is there. It names
+# no tests, so that no new one can be forgotten, and it lists each that is skipped, with the reason.
 gpu-check: need-gpu
-	$(PYTHON) -m pytest -q -m "not hub" tests/kernels --ignore tests/kernels/test_compiled.py \
-		tests/engine/test_model.py tests/engine/test_loading.py tests/workflows/test_project.py
-	$(PYTHON) -m bench.throughput --shape gemma-3-27b --conversations 8
+	$(PYTHON) -m pytest -q -rsfE -m "slow or not slow" -p support.bare_node $(TEST_FLAGS)
+	$(PYTHON) -m bench.throughput --shape gemma-3-27b --conversations 8 --check \
+		--against forward-only
 
 # The benchmark comes in pieces, each a target: gpu-pass-gemma-3-27b, say. bench/README.md has
-# the estimates that size them. FLAGS go to bench.throughput, and win over ours.
+# the rates that size them. FLAGS go to bench.throughput, and win over ours.
 OUT = bench/results
 SHAPES = gemma-3-27b gemma-4-31b gemma-4-26b-a4b
 LOADED = gemma-3-12b
+USED = half-gemma-3-12b
+SMALL = smollm2-135m
 FLAGS =
 KERNEL_FLAGS =
+USED_FLAGS =
 # The rows with targets come first, in case the GPU has to be given back early.
-PIECES = $(SHAPES:%=gpu-pass-%) $(SHAPES:%=gpu-vllm-%) gpu-loading \
-	$(SHAPES:%=gpu-kernels-%) $(SHAPES:%=gpu-transformers-%)
-# Each gives the engine some 13 seconds of work on an H100, or a third of that beside transformers.
+PIECES = $(SHAPES:%=gpu-pass-%) gpu-tracing gpu-streaming gpu-generation gpu-startup \
+	$(SHAPES:%=gpu-vllm-%) gpu-loading $(SHAPES:%=gpu-kernels-%) $(SHAPES:%=gpu-transformers-%)
+# Each gives the engine 9 to 13 seconds of work on an H100, or a third of that beside transformers.
 CONVERSATIONS_gemma-3-27b = 16
 CONVERSATIONS_gemma-4-31b = 8
 CONVERSATIONS_gemma-4-26b-a4b = 32
@@ -54,14 +66,15 @@ LIMIT = timeout --foreground --signal INT --kill-after 15 450
 THROUGHPUT = $(LIMIT) $(PYTHON) -m bench.throughput --shape $* --turns 8 --spread 0.5 \
 	--check --rounds 3 --budget 300 --name $(@:gpu-%=%) --out "$(OUT)"
 
-.PHONY: gpu-targets gpu-loading need-gpu
+.PHONY: gpu-targets gpu-tracing gpu-streaming gpu-generation gpu-startup gpu-loading need-gpu
 
 gpu-bench: need-gpu
 	$(MAKE) --keep-going --jobs 1 --assume-old need-gpu $(PIECES); status=$$?; \
 		$(MAKE) gpu-targets && exit $$status
 
 gpu-targets:
-	$(PYTHON) -m bench.targets $(SHAPES:%=--shape %) --loaded $(LOADED) --out "$(OUT)"
+	$(PYTHON) -m bench.targets $(SHAPES:%=--shape %) --loaded $(LOADED) --used $(USED) \
+		--out "$(OUT)"
 
 gpu-pass-%: need-gpu
 	$(THROUGHPUT) --conversations $(CONVERSATIONS) --against forward-only $(FLAGS)
@@ -76,6 +89,16 @@ gpu-transformers-%: need-gpu
 
 gpu-kernels-%: need-gpu
 	$(LIMIT) $(PYTHON) -m bench.kernels --shape $* --out "$(OUT)" $(KERNEL_FLAGS)
+
+# These three write a model of 13 GB to TMPDIR.
+gpu-tracing gpu-streaming: need-gpu
+	$(LIMIT) $(PYTHON) -m bench.$(@:gpu-%=%) --shape $(USED) --out "$(OUT)" $(USED_FLAGS)
+
+gpu-generation: need-gpu
+	$(LIMIT) $(PYTHON) -m bench.generation --shape $(USED) --out "$(OUT)"
+
+gpu-startup: need-gpu
+	$(LIMIT) $(PYTHON) -m bench.startup --shape $(SMALL) --out "$(OUT)"
 
 # The model takes 24 GB of TMPDIR while it is read.
 gpu-loading: need-gpu
@@ -96,5 +119,13 @@ need-gpu:
 
 .venv-vllm/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python -m pip install -q -e '.[vllm]' pytest hypothesis
+	.venv-vllm/bin/python -m pip install -q -e '.[dev,ray,vllm]'
+	touch $@
+
+# The lowest version that pyproject.toml allows of each dependency, and today's tools for testing.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install -q uv
+	.venv-oldest/bin/uv pip install -q --python .venv-oldest --resolution lowest-direct -e '.[ray]'
+	.venv-oldest/bin/uv pip install -q --python .venv-oldest -e '.[dev]'
 	touch $@

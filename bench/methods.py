@@ -84,10 +84,12 @@ def transformers_passes(
 ) -> Call:
     decoder = load_decoder(workload.timed_model, flex.register() if use_flex else "sdpa")
     hooked, conversations = Hooked(decoder, workload.directions), workload.conversations
-    # Any new length may set FlexAttention compiling again, so it warms up on all of them.
-    for spans in conversations if use_flex else [conversations[0][:1]]:
-        read(hooked, spans)
-    return lambda: torch.cat([read(hooked, spans) for spans in conversations]).cpu()
+
+    def call() -> Tensor:
+        return torch.cat([read(hooked, spans) for spans in conversations]).cpu()
+
+    call()  # on everything, since any new length may need a plan, a compilation or more memory
+    return call
 
 
 def _check_source(workload: Workload) -> None:

@@ -33,8 +33,7 @@ class Prefill:
         self.llm = LLM(str(timed_model.checkpoint.folder), **(settings | engine_args))
         self.prompts = [{"prompt_token_ids": tokens.tolist()} for tokens in needed]
         self._sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        # A whole conversation, so that the kernels for large steps and cache hits are compiled.
-        self._generate(self.prompts[: len(leaves([x.tokens for x in workload.conversations[0]]))])
+        self._generate(self.prompts)  # so that no kernel is compiled while it is timed
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not clear its prefix cache after warming up.")
 

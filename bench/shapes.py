@@ -69,6 +69,7 @@ NARROW_MOE = _sizes(30, 352, 264, 4, 2, 64) | {
 
 SHAPES: dict[str, dict[str, Any]] = {
     "gemma-3-12b": GEMMA3 | _sizes(48, 3840, 15360, 16, 8, 256),
+    "half-gemma-3-12b": GEMMA3 | _sizes(24, 3840, 15360, 16, 8, 256),
     "gemma-3-27b": GEMMA3 | _sizes(62, 5376, 21504, 32, 16, 128) | {"query_pre_attn_scalar": 168},
     "gemma-4-31b": GEMMA4
     | _sizes(60, 5376, 21504, 32, 16, 256)

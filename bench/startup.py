@@ -14,7 +14,9 @@ import click
 import numpy as np
 from huggingface_hub import constants
 
+from bench.loading import write_checkpoint
 from bench.record import Measurement, out_option, save, show
+from bench.shapes import SHAPES
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
@@ -83,16 +85,18 @@ def _row(name: str, found: np.ndarray, baseline: np.ndarray) -> Measurement:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights, and no --model.")
 @click.option("--rounds", type=click.IntRange(min=1), default=5)
 @out_option
-def main(model: str, rounds: int, out: Path) -> None:
+def main(model: str, shape: str | None, rounds: int, out: Path) -> None:
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            rows = compare(Checkpoint(model), rounds, Path(scratch))
+            source = write_checkpoint(shape, None, Path(scratch, shape)) if shape else model
+            rows = compare(Checkpoint(str(source)), rounds, Path(scratch))
     except UserError as error:
         raise click.ClickException(str(error)) from error
     save("startup", rows, out)
-    show(model, rows)
+    show(shape or model, rows)
 
 
 if __name__ == "__main__":

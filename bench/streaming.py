@@ -1,7 +1,9 @@
-"""A pass whose weights stream from the disk against one whose weights stay, in memory and speed.
+"""`project` with weights that stream from the disk against weights that stay, in memory and speed.
 
+Each side is timed from the transcript file to the HDF5 file, after one such job that is not timed.
 The bound on memory is the embedding, three layers and the activations. Those last are what the
-resident pass needs beyond its weights. On a CPU, memory is the process's, over that before loading.
+resident pass needs beyond its weights; on a GPU the streamed pass holds more tokens at once, and
+may exceed that. On a CPU, memory is the process's, over that before loading.
 """
 
 import statistics
@@ -12,50 +14,48 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
-from bench.loading import write_checkpoint
 from bench.measure import measure_call
+from bench.methods import file_to_hdf5
 from bench.record import Measurement, out_option, save, show
 from bench.rounds import speed_up
-from bench.shapes import SHAPES
+from bench.stored import stored_workload, workload_options
+from bench.workload import TimedModel, Workload
 from feelscope.cli import options
 from feelscope.engine.checkpoint import Checkpoint
-from feelscope.engine.device import DTYPES, choose_dtype
+from feelscope.engine.device import DTYPES, free_memory
 from feelscope.engine.identity import short_name
 from feelscope.engine.loading import load_model
 from feelscope.engine.pretrained import find_blocks, skeleton
+from feelscope.experiment.projecting.projector import Projector
 
-LENGTH = 2048  # of each sequence
 
-
-def one_way(model: str, stream: bool, tokens: int, rounds: int, **settings: Any) -> Measurement:
+def one_way(
+    model: str, dtype: str, chats: Path, directions: int, engine: str, stream: bool, rounds: int
+) -> Measurement:
     checkpoint = Checkpoint(model)
-    _ = skeleton(checkpoint), checkpoint.tokenizer  # so that neither counts as weights
+    workload = Workload(TimedModel(checkpoint, False, dtype), chats, directions)
+    chat, sets = workload.timed_model.chat, {"set": workload.directions}
+    skeleton(checkpoint)  # so that what it imports does not count as weights
     _, before = measure_call(lambda: None)
-    loaded = load_model(checkpoint, stream_weights=stream, **settings)
+    loaded = load_model(checkpoint, dtype=dtype, engine=engine, stream_weights=stream)
     if loaded.streamed != stream:
         raise click.ClickException("The weights do not fit, so there is nothing to compare with.")
-    shape = max(1, tokens // LENGTH), min(tokens, LENGTH)
-    packs = loaded.pack(list(np.random.default_rng(0).integers(loaded.vocabulary, size=shape)))
-
-    def read() -> None:
-        for pack in packs:
-            for _ in loaded.run(pack):
-                pass
-
-    seconds, peaks = zip(*(measure_call(read) for _ in range(rounds + 1)), strict=True)
-    return {"seconds": list(seconds[1:]), "peak GB": max(peaks[1:]) - before}
+    projector = Projector(loaded, chat, checkpoint.context, sets, None)
+    measured = [measure_call(file_to_hdf5(workload, projector)) for _ in range(rounds + 1)]
+    seconds, peaks = zip(*measured[1:], strict=True)
+    return {"seconds": list(seconds), "peak GB": max(peaks) - before}
 
 
-def compare(model: str, tokens: int, rounds: int, dtype: str, engine: str) -> list[Measurement]:
-    found = []
+def compare(workload: Workload, engine: str, rounds: int) -> list[Measurement]:
+    checkpoint, dtype, found = workload.timed_model.checkpoint, workload.timed_model.dtype, []
+    work = checkpoint.name, dtype, workload.path, workload.count, engine
+    free_memory()
     for stream in (False, True):  # each in a new process, whose memory is all its own
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            way = process.submit(one_way, model, stream, tokens, rounds, dtype=dtype, engine=engine)
-            found.append(way.result())
+            found.append(process.submit(one_way, *work, stream, rounds).result())
     resident, streamed = found
-    whole, embedding, *layers = _gigabytes(Checkpoint(model), dtype)
+    whole, embedding, *layers = _gigabytes(checkpoint, dtype)
     activations = max(0, resident["peak GB"] - whole)
     streamed |= {"bound GB": embedding + 3 * max(layers) + activations}
     streamed |= speed_up(streamed["seconds"], resident["seconds"])
@@ -73,21 +73,17 @@ def _gigabytes(checkpoint: Checkpoint, dtype: str) -> list[float]:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--model", help="A model of your own, in place of --shape.")
-@click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights, written to TMPDIR.")
-@click.option("--tokens", type=click.IntRange(min=1), default=65_536, help="A block has as many.")
+@workload_options
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
-@options.dtype
 @options.engine
 @out_option
-def main(model: str | None, shape: str | None, dtype: str, out: Path, **settings: Any) -> None:
-    if bool(model) == bool(shape):
-        raise click.UsageError("Give either --model or --shape.")
+def main(rounds: int, engine: str, out: Path, **settings: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        source = str(write_checkpoint(shape, None, Path(scratch, shape)) if shape else model)
-        rows = compare(source, dtype=choose_dtype(dtype), **settings)
-    show(short_name(source), rows)
-    click.echo(save(f"streaming-{short_name(source)}", rows, out))
+        workload = stored_workload(Path(scratch), **settings)
+        rows = compare(workload, engine, rounds)
+    name = short_name(workload.timed_model.checkpoint.name)
+    show(name, rows)
+    click.echo(save(f"streaming-{name}", rows, out))
 
 
 if __name__ == "__main__":

@@ -89,8 +89,7 @@ class Workload:
 
     @cached_property
     def directions(self) -> Directions:
-        architecture = self.timed_model.architecture
-        layers, hidden = len(architecture.layers), architecture.hidden
+        layers, hidden = self.timed_model.checkpoint.layers, self.timed_model.checkpoint.hidden
         generator = torch.Generator().manual_seed(0)
         directions, center, null = (
             torch.randn(shape, generator=generator).numpy()

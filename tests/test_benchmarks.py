@@ -3,7 +3,10 @@
 import importlib
 import json
 import os
+import shlex
+import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from click.testing import CliRunner
 from torch.nn.attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import flex, host, loading, record, rounds, targets, throughput
+from bench import flex, host, loading, record, rounds, targets, throughput, tracing
 from bench.check import check_layers
 from bench.decoder import load_decoder
 from bench.hooked import Hooked
@@ -99,7 +102,9 @@ def test_flops_are_torchs_own_count_less_masked_attention(tiny):
     distance = np.subtract.outer(ids, ids)
     masked = 2 * (distance < 0).sum() + 2 * ((distance < 0) | (distance >= WINDOW)).sum()
     _, flops = useful_work(read_architecture(Checkpoint(tiny("gemma3")).config), [ids, ids[:9]])
-    assert flops == counter.get_total_flops() - masked * 4 * 4 * 16
+    # Not the total: some releases of transformers make RoPE's angles by a product too.
+    blocks = [x for name, x in counter.get_flop_counts().items() if name.split(".")[-1].isdigit()]
+    assert flops == sum(sum(x.values()) for x in blocks) - masked * 4 * 4 * 16
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -123,6 +128,21 @@ def test_each_method_computes_what_plain_passes_do(tiny, tmp_path, monkeypatch, 
     found = read_file(found[0])["projections"] if method == "feelscope" else found
     spans = [span for conversation in workload.conversations for span in conversation]
     assert relative_error(found, plain_projections(workload, spans)) < 1e-4
+
+
+@pytest.mark.parametrize("method", [rounds.ONE_PASS, rounds.PER_TURN, "transformers-cached"])
+def test_a_baseline_is_timed_only_on_shapes_that_it_has_met(synthetic, method):
+    workload, lengths = synthetic("tiny-gemma-4", count=3, spread=0.5), []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        call = rounds.METHODS[method](workload)
+        warm = len(lengths)
+        call()
+    assert len(set(lengths)) > 2 and lengths[warm:] == lengths[:warm]
 
 
 def test_the_cached_baseline_reads_each_distinct_token_once(tiny, tmp_path):
@@ -271,7 +291,7 @@ def test_a_piece_with_no_baseline_installed_times_nothing(tmp_path, monkeypatch)
 
 def test_each_target_gets_its_verdict_and_only_from_a_whole_model_on_a_gpu(tmp_path):
     rows = [
-        {"method": "feelscope", "of ceiling": 0.87, "our speed-up": 1.0},
+        {"method": "feelscope", "of ceiling": 0.91, "our speed-up": 1.0},
         {"method": "forward-only", "our speed-up": 0.99},
     ]
     for name, gpu, arguments in [
@@ -282,10 +302,15 @@ def test_each_target_gets_its_verdict_and_only_from_a_whole_model_on_a_gpu(tmp_p
         record.update(record.save(name, rows, tmp_path), gpu=gpu, arguments=arguments)
     loaded = [{"method": "transformers", "our speed-up": 2.0}]
     record.update(record.save("loading-gemma-3-12b", loaded, tmp_path), gpu=None)
+    traced = [{"work": "trace", "ratio": 1.7}]
+    started = [{"command": "project, later", "times the import": 1.9}]
+    for name, rows in {"tracing-half-gemma-3-12b": traced, "startup": started}.items():
+        record.update(record.save(name, rows, tmp_path), gpu="H100", arguments=[])
     CliRunner().invoke(targets.main, ["--out", tmp_path], catch_exceptions=False)
     verdicts = [row["verdict"] for row in json.loads((tmp_path / "targets.json").read_text())]
     rehearsal, missing = ["only a rehearsal"], ["not measured"] * 3
-    assert verdicts[:10] == ["MISSED", "met", *rehearsal, *missing, "met", "met", *rehearsal * 2]
+    assert verdicts[:9] == ["MISSED", "met", *rehearsal, *missing, "met", "met", *rehearsal]
+    assert verdicts[9:16] == ["MISSED", *missing, "not measured", "met", *rehearsal]
 
 
 def test_make_gives_every_piece_valid_options_and_goes_on_after_a_failure(tmp_path):
@@ -298,12 +323,42 @@ def test_make_gives_every_piece_valid_options_and_goes_on_after_a_failure(tmp_pa
     given = []
     for _, module, *words in map(str.split, calls.read_text().splitlines()):
         given.append(importlib.import_module(module).main.make_context(module, words).params)
-    assert len(given) == 14 and {options["out"] for options in given} == {Path("there")}
+    assert len(given) == 18 and {options["out"] for options in given} == {Path("there")}
     *pieces, table = given
     saved = {(x["name"], method) for x in pieces if "name" in x for method in x["against"]}
     saved |= {(name, "feelscope") for name, _ in saved}
-    saved.add((f"loading-{pieces[6]['shape']}", "transformers"))
-    assert {(x.file, x.method) for x in targets.figures(table["shapes"], table["loaded"])} <= saved
+    by_shape = {"tracing": pieces[3], "streaming": pieces[4], "loading": pieces[10]}
+    others = {"generation", "startup", *(f"{name}-{x['shape']}" for name, x in by_shape.items())}
+    for x in targets.figures(table["shapes"], table["loaded"], table["used"]):
+        assert (x.file, x.row) in saved or x.file in others
+
+
+def test_gpu_check_leaves_out_no_test_and_names_what_a_bare_node_skips(tmp_path):
+    """Its own options, on a suite of a slow test, a Hub test and one that needs hypothesis."""
+    root = Path(__file__).parents[1]
+    listed = subprocess.check_output(
+        ["make", "-n", "gpu-check", "PYTHON=python"], cwd=root, text=True
+    )
+    (line,) = (x for x in listed.splitlines() if "pytest" in x)
+    (suite := tmp_path / "tests" / "a_new_room").mkdir(parents=True)
+    (tmp_path / "tests" / "support").symlink_to(root / "tests" / "support")
+    shutil.copy(root / "pyproject.toml", tmp_path)
+    marked = "import pytest\n@pytest.mark.{}\ndef test_it(): pass"
+    (suite / "test_slow.py").write_text(marked.format("slow"))
+    (suite / "test_hub.py").write_text(marked.format("hub"))
+    (suite / "test_property.py").write_text("import hypothesis")
+    (tmp_path / "hypothesis.py").write_text("raise ImportError(\"No module named 'hypothesis'\")")
+    bare = {"HF_HOME": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, *shlex.split(line)[1:]]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=bare, text=True)
+    assert "1 passed, 2 skipped" in printed and "needs hypothesis" in printed
+
+
+def test_tracing_saves_the_figure_that_its_target_reads(tmp_path):
+    given = [*SMALL.split(), "--conversations", "1", "--rounds", "1", "--out", tmp_path]
+    CliRunner().invoke(tracing.main, given, catch_exceptions=False)
+    figure = next(targets.figures([], "", "tiny-gemma-3"))
+    assert targets.judge(figure, tmp_path)["measured"] > 0
 
 
 def test_the_weights_size_is_smollm2s_published_one(tmp_path):
