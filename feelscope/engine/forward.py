@@ -71,11 +71,11 @@ class ForwardPass(ABC):
     @property
     def sweep_tokens(self) -> int:
         """How many tokens should go through a layer together, to hide the time of bringing it."""
-        return STREAMED_MAX_TOKENS // 2 if self.streamed and self.device.type != "cpu" else 0
+        return STREAMED_MAX_TOKENS if self.streamed and self.device.type != "cpu" else 0
 
     @property
     def _largest_pack(self) -> int:
-        return STREAMED_MAX_TOKENS if self.sweep_tokens else DEFAULT_MAX_TOKENS
+        return self.sweep_tokens or DEFAULT_MAX_TOKENS
 
     def _require_known_tokens(self, pack: Pack) -> None:
         if (largest := pack.tokens.max()) >= self.vocabulary:
