@@ -17,6 +17,7 @@ from feelscope.engine.generation.one_at_a_time import OneAtATime, can_batch
 from feelscope.engine.generation.slots import ATTENTION
 from feelscope.engine.pretrained import find_blocks, load_pretrained, state_in
 from feelscope.engine.steering import Intervention
+from feelscope.engine.transformers_pass.tuning import use_our_products
 from feelscope.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,8 @@ def _load(checkpoint: Checkpoint, dtype: str) -> Batcher:
             f"The weights of {checkpoint.name} do not fit in the GPU's free memory. "
             "Use --backend vllm, with tensor_parallel_size in --vllm-args."
         ) from None
+    if model.device.type == "cpu" and not checkpoint.quantization:
+        use_our_products(model)
     if can_batch(model, checkpoint):
         model.set_attn_implementation(ATTENTION)
         return Batcher(model, checkpoint.stop_ids)
