@@ -222,7 +222,7 @@ def test_ctrl_c_leaves_no_thread_and_no_lock(lab):
 
 def test_overwritten_rollouts_are_judged_afresh(lab):
     lab.study(LOCAL + CLAUDE)
-    lab.study(LOCAL + CLAUDE + "seed = 1", overwrite=True)
+    lab.study(LOCAL + CLAUDE + "seed = 2", overwrite=True)
     runs = lab.run("push"), lab.run("plain")
     said = [x.message.content for run in runs for c in run.conversations() for x in c.exchanges()]
     answers = sum(bool(text.strip()) for text in said)  # a random model may stop at once
