@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.by_kernel import pass_rows
 from bench.peers import peers
 from bench.record import Measurement, bar_chart, out_option, save, show, update
 from bench.shapes import SHAPES, make_config
@@ -132,6 +131,19 @@ def candidate_rows(
             yield row | {"triton_ms": 1e3 * seconds, "tflops": flops / seconds / 1e12}
 
 
+def whole_pass_rows(
+    names: tuple[str, ...], dtype: str, device: torch.device, smoke: bool
+) -> Iterator[Measurement]:
+    from bench.by_kernel import pass_rows  # only now, since it imports Triton too
+
+    if smoke:
+        yield from pass_rows(SMOKE_PASS, dtype, conversations=1, length=4)
+        return
+    conversations, length = (8, 1000) if device.type == "cuda" else (1, 100)
+    for name in names:
+        yield from pass_rows(name, dtype, conversations, length)
+
+
 def call_seconds(call: Callable[[], object], device: torch.device) -> float:
     return gpu_seconds(call) if device.type == "cuda" else timed(call, device)
 
@@ -177,8 +189,7 @@ def main(
     out: Path,
 ) -> None:
     device, title = default_device(), "cpu-attention" if cpu_attention else "kernels"
-    size = (1, 4) if smoke else (8, 1000) if device.type == "cuda" else (1, 100)
-    passes = (row for x in [SMOKE_PASS] * smoke or names for row in pass_rows(x, dtype, *size))
+    passes = whole_pass_rows(names, dtype, device, smoke)
     if cpu_attention:
         rows = cpu_attention_rows([200] if smoke else [1000, 2000, 4000, 8000], rounds=9)
     elif only_pass:

@@ -41,12 +41,14 @@ def _attention_peers(
     """Two sequences of one length, which the libraries can take as a batch."""
     depth, end = np.tile(np.arange(length), 2), np.repeat([length, 2 * length], length)
     case = attention_case(kind, ForestMask(depth, end, device), dtype)
-    qkv = [x.unflatten(0, (2, length)).transpose(1, 2) for x in case.args[:3]]
+    q, k, v = (x.unflatten(0, (2, length)).transpose(1, 2) for x in case.args[:3])
 
     def attend(backend: SDPBackend) -> Tensor:
         with sdpa_kernel(backend):
             scale = case.options["scale"]
-            return scaled_dot_product_attention(*qkv, is_causal=True, scale=scale, enable_gqa=True)
+            return scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            )
 
     for name, backend in BACKENDS.items():
         yield Peer(name, case, partial(attend, backend))

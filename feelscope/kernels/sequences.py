@@ -54,7 +54,11 @@ def attend_by_sequence(
     backends = [SDPBackend.CUDNN_ATTENTION] if q.is_cuda else [SDPBackend.MATH]
     with sdpa_kernel(backends):
         for path, own, shared in sequences:
-            qkv = (x.index_select(0, path).transpose(0, 1)[None] for x in (q, k, v))
-            mixed = scaled_dot_product_attention(*qkv, is_causal=True, scale=scale, enable_gqa=True)
+            queries, keys, values = (
+                x.index_select(0, path).transpose(0, 1)[None] for x in (q, k, v)
+            )
+            mixed = scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
+            )
             out[own] = mixed[0].transpose(0, 1)[shared : shared + own.stop - own.start]
     return out.flatten(1)

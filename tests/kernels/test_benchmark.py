@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -81,6 +83,12 @@ def test_candidates_are_timed_and_saved_before_the_run_ends(tmp_path, monkeypatc
     assert [row["tile"] for row in rows] == list(map(str, CANDIDATES))
     assert [row["chosen"] for row in rows] == ["no", "yes", "no"]
     assert all(row["triton_ms"] > 0 and row["error"] < 1e-5 for row in rows)
+
+
+@pytest.mark.slow
+def test_triton_is_not_imported_before_smoke_can_choose_the_interpreter():
+    script = "import sys, bench.kernels; assert 'triton' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_interpreter_is_not_timed(tmp_path, monkeypatch):
