@@ -54,7 +54,7 @@ def measure(api: Api, file: Path, out: Path) -> tuple[Measurement, list[Measurem
     asked = api.answered[JUDGE]
     seconds, _ = in_a_process("study", file, out)
     low, likely, high = (3600 * hours for hours in pilot.left.hours)
-    row = {"case": f"{pilot.planned / pilot.conversations:g} times the pilot"}
+    row: Measurement = {"case": f"{pilot.planned / pilot.conversations:g} times the pilot"}
     row |= {"pilot": pilot.seconds, "low": low, "estimate": likely, "high": high, "study": seconds}
     row |= {"off by": likely / seconds - 1, "target": TARGET}
     row |= {"requests foreseen": sum(x.requests for x in pilot.left.bills)}

@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from feelscope.directions.depth import two_thirds
 from feelscope.experiment.studies.bills import Bill
 from feelscope.experiment.studies.estimate import StudyEstimate
 from feelscope.experiment.studies.prices import SHIPPED
 from feelscope.workflows.study import Pilot
+from feelscope.workflows.verify import Verification
 
 COUNTS = ("rollouts", "done", "sampled_tokens", "read_tokens", "judge_requests", "judge_tokens")
 WORKS_ON = {"host": "host", "generating": "device", "reading": "device"}
@@ -39,7 +41,7 @@ def print_pilot(pilot: Pilot) -> None:
     low, likely, high = (_duration(3600 * hours) for hours in left.hours)
     cheap, usual, dear = (f"${dollars:,.2f}" for dollars in left.dollars)
     lines = [
-        *(f"The engine agrees with transformers: {setting}." for setting in pilot.checked),
+        *map(_checked, pilot.checked),
         f"The pilot took {_duration(pilot.seconds)}. The study keeps its downloads, stories, "
         f"directions and verdicts, and {pilot.conversations:,} of {pilot.planned:,} conversations.",
         f"Time left: about {likely}, from {low} to {high}, as the device and the APIs overlap.",
@@ -49,6 +51,17 @@ def print_pilot(pilot: Pilot) -> None:
         "To go on, run the same command without --pilot.",
     ]
     click.echo("\n".join(lines))
+
+
+def _checked(found: Verification) -> str:
+    line = f"The engine agrees with transformers: {found.setting}."
+    if not found.rounding:
+        return line
+    off = found.rounding[two_thirds(len(found.rounding))]
+    return (
+        f"{line} At layer {off.layer}, one token's reading is typically "
+        f"{off.median_reading:.3f} standard deviations from float32."
+    )
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[list[str]]) -> None:

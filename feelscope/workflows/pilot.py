@@ -35,7 +35,7 @@ from feelscope.experiment.studies.workload import Workload, workload
 from feelscope.transcripts.conversations import Conversation
 from feelscope.workflows.pilot_reading import ReadingTrial
 from feelscope.workflows.pipeline import Pipeline, Results
-from feelscope.workflows.verify import verify
+from feelscope.workflows.verify import Verification, verify
 
 FOLDER = "pilot"
 SHARE, FEWEST, MOST = 20, 2, 6  # a pilot plays one rollout in 20 of each run, within these bounds
@@ -57,9 +57,9 @@ def pilot_rollouts(study: Study, loads: list[Workload]) -> list[int]:
     return [count(load.run) for load in loads]
 
 
-def check_engines(study: Study) -> list[str]:
-    """Each reader's engine against transformers, on its own weights. Gives what was checked."""
-    checked: dict[tuple[object, ...], str] = {}
+def check_engines(study: Study) -> list[Verification]:
+    """Each reader's engine against transformers, on its own weights."""
+    checked: dict[tuple[object, ...], Verification] = {}
     for reader in study.readers:
         keys = "dtype", "kernels", "engine", "stream_weights"
         ways = {key: getattr(reader.project, key) for key in keys}
@@ -73,7 +73,7 @@ def check_engines(study: Study) -> list[str]:
                 f"The engine's numbers cannot be trusted for {found.setting}. Nothing was spent. "
                 f"For the details, run: feelscope verify --model {reader.weights}"
             )
-        checked[which] = found.setting
+        checked[which] = found
     return list(checked.values())
 
 

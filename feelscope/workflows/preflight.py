@@ -93,8 +93,10 @@ def _device(obstacles: Obstacles) -> torch.device | None:
 def _check_keys(study: Study, obstacles: Obstacles) -> None:
     """That each is there and well formed. No request is sent."""
     for judge in study.judges:
-        with obstacles.noting():
+        try:
             judge.require_key()
+        except UserError as error:  # without its advice, which is an option of `judge`
+            obstacles.add(error.__cause__ if isinstance(error.__cause__, UserError) else error)
     if study.needs_stories and study.stories.by_api:
         with obstacles.noting():
             _require_writer(study)
@@ -116,7 +118,7 @@ def _open_models(study: Study, obstacles: Obstacles) -> Sizes:
     sizes = {}
     for model in study.models:
         with obstacles.noting():
-            checkpoint = Checkpoint(model.weights)
+            checkpoint = node.open_model(model.weights)
             sizes[model] = ModelSize.of(checkpoint, model.rollout.dtype)
             with obstacles.noting():
                 require_layers(study, model, checkpoint)

@@ -16,6 +16,7 @@ from feelscope.workflows.pilot import FOLDER, Piloting, check_engines
 from feelscope.workflows.pipeline import Pipeline
 from feelscope.workflows.preflight import Machine, preflight
 from feelscope.workflows.report import Report, report_with
+from feelscope.workflows.verify import Verification
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Pilot:
     conversations: int  # that the folder now holds
     planned: int  # that the whole study has
     seconds: float  # that this call took
-    checked: list[str]  # the weights and settings on which the engine agreed with transformers
+    checked: list[Verification]  # what `verify` found on each model and reference
     left: Forecast
 
 

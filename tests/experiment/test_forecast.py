@@ -60,12 +60,17 @@ class SimulatedGpu(LocalBackend):
         pass
 
 
-@pytest.mark.parametrize("room", [10**9, 1000], ids=["roomy", "the cache limits the rows"])
-def test_a_burst_foresees_a_queue_twenty_times_the_pilot(tiny, tmp_path, monkeypatch, room):
+@pytest.mark.parametrize(
+    ("room", "memory"),
+    [(10**9, 10**9), (1000, 10**9), (1000, 1500)],
+    ids=["roomy", "the cache limits the rows", "and the memory limits the burst"],
+)
+def test_a_burst_foresees_a_queue_of_20_pilots(tiny, tmp_path, monkeypatch, room, memory):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(BackendSpec, "open", lambda spec, *_: SimulatedGpu(spec, clock, room))
     monkeypatch.setattr(burst, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(burst, "default_device", lambda: SimpleNamespace(type="cpu"))
+    monkeypatch.setattr(burst, "default_device", lambda: SimpleNamespace(type="cuda"))
+    monkeypatch.setattr(burst, "gpu_memory", lambda _: memory)
     (tmp_path / "push.toml").write_text('turns = 3\nopening = "hello"\nfollow_ups = ["no", "why"]')
     text = f'models = ["{tiny()}"]\nprotocols = ["push.toml"]\nbackend = "transformers"'
     (tmp_path / "study.toml").write_text(text + "\nrollouts = 120\nconcurrency = 48")
@@ -81,8 +86,13 @@ def test_a_burst_foresees_a_queue_twenty_times_the_pilot(tiny, tmp_path, monkeyp
 
     naive = 19 * seconds_to_play(6)
     samples = [RunSample(workload(study, run, 1), list(Run(run.folder).conversations()))]
-    foreseen = burst.measure_sampling(run.model, None, samples, 1).seconds(samples)
-    taken = seconds_to_play(120)
+    size = SimpleNamespace(cache_bytes=lambda tokens: tokens)
+    pace = burst.measure_sampling(run.model, size, samples, 1)
+    assert (pace.rows == 48) == (memory > 1500)
+    if room == memory:
+        found = pace.step, pace.sampled_token, pace.prompt_token
+        assert found == pytest.approx((STEP, ROW, PROMPT), rel=0.25)
+    foreseen, taken = pace.seconds(samples), seconds_to_play(120)
     assert foreseen == pytest.approx(taken, rel=0.3) and naive > 1.5 * taken
 
 

@@ -62,7 +62,7 @@ def test_every_obstacle_is_listed_and_the_study_refuses_with_the_same(lab, tiny,
     listed = result.stderr.partition("cannot start yet:\n")[2].splitlines()
     assert result.exit_code == 1 and len(listed) == len(wanted)
     assert all(words in line for words, line in zip(wanted, listed, strict=True))
-    assert "HF_TOKEN" in listed[3] and "HF_TOKEN" in listed[6]
+    assert all("HF_TOKEN" in listed[n] for n in (3, 4, 6))
     assert "Cost: $0." in result.stdout and "opened: acme/gated, acme/absent." in result.stdout
     for start in feelscope.study, feelscope.pilot_study:
         with pytest.raises(feelscope.UserError) as refusal:

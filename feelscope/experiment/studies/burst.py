@@ -16,8 +16,7 @@ import numpy as np
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.device import default_device
-from feelscope.engine.generation.backends import BackendSpec
-from feelscope.engine.generation.base import Backend, Dialogue, Reply, Request, Sampling, converse
+from feelscope.engine.generation.base import Backend, Dialogue, Reply, Request, converse
 from feelscope.experiment.run import Run
 from feelscope.experiment.studies.forecast import RunSample
 from feelscope.experiment.studies.node import gpu_memory
@@ -96,7 +95,7 @@ def measure_sampling(
     """`samples` are of the model's runs that have rollouts left. Nothing is stored."""
     started, stored = time.perf_counter(), Run(samples[0].load.run.folder).settings
     as_played = {key: stored[key] for key in ("backend", "dtype", "revision")}
-    spec: BackendSpec = replace(model.rollout.spec(model.name), **as_played).resolved()
+    spec = replace(model.rollout.spec(model.name), **as_played).resolved()
     waiting = math.ceil(sum(x.load.left for x in samples) / replicas)
     turns = _typical_turns(samples, min(spec.capacity, waiting))
     if default_device().type == "cuda":
@@ -109,10 +108,10 @@ def measure_sampling(
     with spec.open() as backend:
         _play(backend, [_row(longest, 0, chat, 2)])  # the first call is slow
         loading = time.perf_counter() - started
-        return fit_pace(backend, turns, chat, loading)
+        return _fit(backend, turns, chat, loading)
 
 
-def fit_pace(backend: Backend, turns: list[_Turn], chat: Chat, loading: float) -> SamplingPace:
+def _fit(backend: Backend, turns: list[_Turn], chat: Chat, loading: float) -> SamplingPace:
     """The same rows are played with and without their turn, and the difference is the turn's."""
     longest, count = max(turns, key=lambda turn: len(turn.reply)), len(turns)
     first, _ = _play(backend, [_row(longest, 1, chat, 1)])
@@ -146,18 +145,20 @@ def _typical_turns(samples: Sequence[RunSample], count: int) -> list[_Turn]:
 
 
 def _row(turn: _Turn, mark: int, chat: Chat, cap: int) -> _Row:
-    """`mark` goes into the first message, or the copies of a turn would share their cache."""
+    """`mark` goes into the opening, or the copies of a turn would share their cache."""
     conversation, sampled = turn.conversation, turn.conversation.sampled
     first, sampling = min(sampled), turn.sample.load.run.plan.script.sampling
-    one_opening = len({x.messages[0].content for x in turn.sample.conversations}) == 1
-    shared = one_opening * len(sampled[first].prompt_ids or ())
+    opening = sampled[first].prompt_ids or []
+    one_opening = all(x.sampled[first].prompt_ids == opening for x in turn.sample.conversations)
+    shared = one_opening * len(opening)
     histories = {x.turn: x.history for x in conversation.exchanges()}
 
     def request(number: int, begun: list[int], most: int) -> Request:
         messages = [message.to_record() for message in histories[number]]
-        text = messages[0]["content"]
-        messages[0]["content"] = f"{text} {mark:04}" if one_opening else f"{mark:04} {text}"
-        limits: Sampling = replace(sampling, max_new_tokens=min(most, sampling.max_new_tokens))
+        marked = messages[len(histories[first]) - 1]
+        text = marked["content"]
+        marked["content"] = f"{text} {mark:04}" if one_opening else f"{mark:04} {text}"
+        limits = replace(sampling, max_new_tokens=min(most, sampling.max_new_tokens))
         return Request(messages, limits, mark, chat.decode(begun), conversation.tools)
 
     def after_history(number: int, begun: list[int]) -> tuple[Request, int]:

@@ -1,4 +1,4 @@
-"""Whether this machine is plainly too small for a study: its GPUs, and its disks."""
+"""Whether this machine is plainly unfit for a study, by its GPUs, disks and access to weights."""
 
 import os
 import shutil
@@ -26,6 +26,20 @@ class DiskNeed:
     folder: Path
     needed: int
     free: int
+
+
+def open_model(name: str) -> Checkpoint:
+    """To someone who may not see a private model, the Hub says that there is no such model."""
+    try:
+        return Checkpoint(name)
+    except UserError as error:
+        if "HF_" in str(error) or is_folder_name(name):
+            raise
+        raise UserError(f"{error} If it is private, set HF_TOKEN.") from None
+
+
+def is_folder_name(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
 
 
 def bytes_to_come(checkpoint: Checkpoint) -> int:

@@ -13,7 +13,7 @@ from feelscope.engine.identity import short_name
 from feelscope.engine.loading import choose_engine
 from feelscope.errors import UserError
 from feelscope.experiment.studies.folder import begun_models, recorded_references
-from feelscope.experiment.studies.node import bytes_to_come
+from feelscope.experiment.studies.node import bytes_to_come, is_folder_name, open_model
 from feelscope.experiment.studies.obstacles import Obstacles
 from feelscope.experiment.studies.study import Reference, Study, StudyModel
 from feelscope.files import digest
@@ -77,7 +77,7 @@ def _reference(
             raise UserError(f"it cannot have directions like those in {model.directions}.")
         # A base on the Hub may want only a token or a licence, which is better heard before the
         # study than after it. A card may also name its author's folder, which nobody can fetch.
-        if not (named or begun or name.startswith(("/", ".", "~"))):
+        if not (named or begun or is_folder_name(name)):
             _require_weights(name, model)
         reference = checked_reference(model, checkpoint, name)
     except _Unfetched:
@@ -99,7 +99,7 @@ class _Unfetched(UserError):
 
 def _require_weights(name: str, model: StudyModel) -> None:
     try:
-        bytes_to_come(Checkpoint(name))
+        bytes_to_come(open_model(name))
     except UserError as error:
         raise _Unfetched(
             f"{name} cannot be the reference of {model.name}: {error} "
