@@ -30,10 +30,9 @@ class Checkpoints:
 
     def open(self, name: str, revision: str | None, template: str | None) -> Checkpoint:
         if not (checkpoint := self._opened.get((name, revision, template))):
-            checkpoint = self._opened[name, revision, template] = Checkpoint(
-                name, revision, template
-            )
-            self._opened[name, checkpoint.revision, template] = checkpoint
+            checkpoint = Checkpoint(name, revision, template)
+            for known_as in revision, checkpoint.revision:
+                self._opened[name, known_as, template] = checkpoint
             checkpoint.get_ready()
         return checkpoint
 
@@ -62,8 +61,8 @@ class Reader:
         checkpoint = checkpoints.open(self.location, self.revision, self.template_of)
         # An adapter may have appeared, which is a change, whichever engine it would need.
         now = replace(describe(checkpoint, self.dtype), model=self.model, engine=self.engine)
-        if checkpoint.is_local:  # it may have been written to since it was opened
-            now = replace(now, revision=Checkpoint(self.location, self.revision).revision)
+        # A folder may have been written to since it was opened.
+        now = replace(now, revision=Checkpoint(self.location, self.revision).revision)
         if changed := differences(self.settings, now.settings):
             raise UserError(f"{self.location} has changed: {'; '.join(changed)}.")
         return checkpoint
