@@ -16,7 +16,7 @@ from feelscope.engine.steering import Intervention
 from feelscope.engine.transfer import upload
 from feelscope.engine.weights import ExpertWeights, LayerWeights, Weights
 from feelscope.kernels.mask import ForestMask
-from feelscope.kernels.norm import Branches
+from feelscope.kernels.norm import TwoUpdates
 from feelscope.kernels.registry import Kernels
 from feelscope.kernels.widening import linear
 
@@ -118,7 +118,7 @@ class Model(ForwardPass):
         whole = self._with_experts(state, update, layer.experts) if layer.experts else update
         self._add(state, whole, layer.mlp_output_gain, next_gain, normed, layer.scalar)
 
-    def _with_experts(self, state: Tensor, dense: Tensor, weights: ExpertWeights) -> Branches:
+    def _with_experts(self, state: Tensor, dense: Tensor, weights: ExpertWeights) -> TwoUpdates:
         assert self.architecture.experts
         sparse = self.kernels.experts(
             self._norm(state, weights.input_gain),
@@ -129,7 +129,7 @@ class Model(ForwardPass):
             top_k=self.architecture.experts.top_k,
             activation=self.architecture.activation,
         )
-        return Branches(dense, weights.dense_output_gain, sparse, weights.output_gain)
+        return TwoUpdates(dense, weights.dense_output_gain, sparse, weights.output_gain)
 
     def _steer(
         self, state: Tensor, normed: Tensor, steering: list[Intervention], next_gain: Tensor | None
@@ -142,7 +142,7 @@ class Model(ForwardPass):
     def _add(
         self,
         state: Tensor,
-        update: Tensor | Branches,
+        update: Tensor | TwoUpdates,
         update_gain: Tensor | None,
         gain: Tensor | None = None,
         out: Tensor | None = None,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feelscope.kernels.mask import ForestMask
-from feelscope.kernels.norm import Branches
+from feelscope.kernels.norm import TwoUpdates
 from feelscope.kernels.registry import Kernels
 
 _EPS = 1e-6
@@ -154,7 +154,9 @@ def cases(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Iterator[Case]:
         options = {"update_gain": update_gain, "scale": 0.75, "gain": gain, "eps": _EPS}
         yield Case("add_norm", variant, (normal(tokens, hidden), normal(tokens, hidden)), options)
     if shape.experts:
-        both = Branches(normal(tokens, hidden), wide(hidden), normal(tokens, hidden), wide(hidden))
+        both = TwoUpdates(
+            normal(tokens, hidden), wide(hidden), normal(tokens, hidden), wide(hidden)
+        )
         options = {"update_gain": wide(hidden), "scale": 0.75, "gain": wide(hidden), "eps": _EPS}
         yield Case("add_norm", "of two branches", (normal(tokens, hidden), both), options)
     yield Case("gated", "", (normal(tokens, 2 * shape.mlp), shape.activation))

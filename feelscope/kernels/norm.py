@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Branches(NamedTuple):
+class TwoUpdates(NamedTuple):
     """An update that is the sum of two norms, as a dense MLP's and the experts' are."""
 
     first: Tensor
@@ -32,7 +32,7 @@ def norm(x: Tensor, gain: Tensor, eps: float, out: Tensor | None = None) -> Tens
 
 def add_norm(
     residual: Tensor,
-    update: Tensor | Branches,
+    update: Tensor | TwoUpdates,
     *,
     update_gain: Tensor | None,
     scale: float,
@@ -44,7 +44,7 @@ def add_norm(
 
     With an `update_gain` the update is normalised first. `update` may be overwritten.
     """
-    if isinstance(update, Branches):
+    if isinstance(update, TwoUpdates):
         update, first_gain, second, second_gain = update
         norm(update, first_gain, eps, out=update)
         add_norm(update, second, update_gain=second_gain, scale=1, gain=None, eps=eps)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from feelscope.kernels.common_triton import row_stride, span
-from feelscope.kernels.norm import Branches
+from feelscope.kernels.norm import TwoUpdates
 from feelscope.kernels.tiles import row_options
 
 
@@ -53,7 +53,7 @@ def norm(x: Tensor, gain: Tensor, eps: float, out: Tensor | None = None) -> Tens
 
 def add_norm(
     residual: Tensor,
-    update: Tensor | Branches,
+    update: Tensor | TwoUpdates,
     *,
     update_gain: Tensor | None,
     scale: float,
@@ -71,7 +71,7 @@ def add_norm(
 
 def _launch(
     x: Tensor,
-    update: Tensor | Branches | None,
+    update: Tensor | TwoUpdates | None,
     update_gain: Tensor | None,
     scale: float,
     gain: Tensor | None,
@@ -80,7 +80,7 @@ def _launch(
 ) -> None:
     tokens, width = x.shape
     options = row_options(width)
-    parts = update if isinstance(update, Branches) else (update, None, None, None)
+    parts = update if isinstance(update, TwoUpdates) else (update, None, None, None)
     first, first_gain, second, second_gain = parts
     rows, gains = (x, first, second, out), (first_gain, second_gain, update_gain, gain)
     dense_gains = (None if g is None else g.contiguous() for g in gains)

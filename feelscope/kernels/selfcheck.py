@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feelscope.kernels import sequences
 from feelscope.kernels.cases import Case, Heads, Shape, branching_forest, cases, unbranched_case
-from feelscope.kernels.norm import Branches
+from feelscope.kernels.norm import TwoUpdates
 from feelscope.kernels.registry import Kernels, TiledKernels, load_kernels
 
 # bfloat16 keeps 8 bits, and the two paths round at different places. Readings are always float32.
@@ -83,8 +83,8 @@ def _for_cudnn(
 
 
 def _copy(x: Any) -> Any:
-    if isinstance(x, Branches):
-        return Branches(*map(_copy, x))
+    if isinstance(x, TwoUpdates):
+        return TwoUpdates(*map(_copy, x))
     return x.clone() if torch.is_tensor(x) else x
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from feelscope.kernels.norm import Branches
+from feelscope.kernels.norm import TwoUpdates
 from support.kernel_checks import assert_rows_close, both_paths, exact, rms, sampler
 
 pytestmark = both_paths
@@ -47,7 +47,7 @@ def test_add_norm_of_two_branches(kernels, device, dtype):
     update = rms(exact(first), first_gain) + rms(exact(second), second_gain)
     wanted = (exact(residual) + rms(update, update_gain)) * 0.3
 
-    both = Branches(first, first_gain, second, second_gain)
+    both = TwoUpdates(first, first_gain, second, second_gain)
     normed = kernels.add_norm(
         residual, both, update_gain=update_gain, scale=0.3, gain=gain, eps=1e-6
     )
