@@ -1,6 +1,6 @@
 """Why a mixture of experts in bfloat16 strays from float32, and what would bring it back.
 
-One text goes through transformers' own modules in float32, and then in bfloat16 in several ways.
+Tokens go through transformers' own modules in float32, and then in bfloat16 in several ways.
 The last row is feelscope's engine. Nothing is timed. Both copies of the model must fit in memory.
 """
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -24,7 +25,7 @@ from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import default_device
 from feelscope.engine.identity import short_name
 from feelscope.engine.loading import load_model
-from feelscope.engine.parity import last_path_states, measure_rounding
+from feelscope.engine.parity import Rounding, last_path_states, measure_rounding
 from feelscope.engine.pretrained import find_blocks, load_pretrained
 from feelscope.experiment.stories import DEFAULT_NEUTRAL
 from feelscope.transcripts.records import read_records
@@ -48,13 +49,23 @@ class Choices(TorchFunctionMode):
         return args[0].gather(-1, chosen), chosen
 
 
-def block_states(model: Any, blocks: nn.ModuleList, ids: list[int], choices: Choices) -> Tensor:
+def block_states(model: Any, block: nn.Module, texts: Tensor, choices: Choices) -> Tensor:
+    """[text, token, hidden]."""
     found: list[Tensor] = []
-    with ExitStack() as hooks, choices, torch.no_grad():
-        for block in blocks:
-            hooks.enter_context(block.register_forward_hook(lambda *x: found.append(x[2][0].cpu())))
-        model.base_model(torch.tensor([ids], device=model.device), use_cache=False)
-    return torch.stack(found).float()
+    with block.register_forward_hook(lambda *x: found.append(x[2].cpu())), choices, torch.no_grad():
+        model.base_model(texts.to(model.device), use_cache=False)
+    return found[0].float()
+
+
+def draw_texts(checkpoint: Checkpoint, count: int, tokens: int, random: bool) -> Tensor:
+    """Random weights get random tokens. Their stand-in tokenizer would spell a text in so few
+    that one near tie, repeated, would decide the result."""
+    if random:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(checkpoint.config.vocab_size, (count, tokens), generator=generator)
+    text = "\n\n".join(record["text"] for _, record in read_records(DEFAULT_NEUTRAL))
+    ids = checkpoint.tokenizer(text, verbose=False)["input_ids"]
+    return torch.from_numpy(np.resize(ids, (count, tokens)))
 
 
 @contextmanager
@@ -84,27 +95,18 @@ def wide_stream(model: Any) -> Iterator[None]:
         yield
 
 
-def compare(checkpoint: Checkpoint, tokens: int, layer: int) -> list[Measurement]:
-    text = "\n\n".join(record["text"] for _, record in read_records(DEFAULT_NEUTRAL))
-    ids = checkpoint.tokenizer(text, verbose=False)["input_ids"][:tokens]
+def compare(checkpoint: Checkpoint, texts: Tensor, layer: int) -> list[Measurement]:
     model = load_pretrained(checkpoint, torch.bfloat16, default_device())
     model.set_experts_implementation("eager")  # the others do not follow autocast
-    read = partial(block_states, model, find_blocks(model, checkpoint)[1], ids)
+    read = partial(block_states, model, find_blocks(model, checkpoint)[1][layer], texts)
     weights = [(x, x.data) for x in model.parameters()]
     for weight, data in weights:
         weight.data = data.float()
-    exact = read(right := Choices())[layer]
+    exact = read(right := Choices())
     for weight, data in weights:
         weight.data = data
     if not right.made:
         raise click.ClickException(f"{checkpoint.name} has no router that calls topk.")
-
-    def row(way: str, states: Tensor) -> Measurement:
-        figures = measure_rounding(layer, states[layer], exact)._asdict()
-        mean, wanted = states[layer, 1:].mean(dim=0), exact[1:].mean(dim=0)
-        pooled = ((mean - wanted).norm() / wanted.norm()).item()
-        named = {key.replace("_", " "): x for key, x in figures.items()}
-        return {"way": way, "tokens": len(ids)} | named | {"mean of tokens": pooled}
 
     rows = []
     for way, change, choices in [
@@ -114,10 +116,22 @@ def compare(checkpoint: Checkpoint, tokens: int, layer: int) -> list[Measurement
         ("with routers and the stream in float32", wide_stream(model), Choices()),
     ]:
         with change:
-            rows.append(row(way, read(choices)) | {"other experts": _differing(choices, right)})
+            rows.append(
+                _row(way, read(choices), exact) | {"other experts": _differing(choices, right)}
+            )
     engine = load_model(checkpoint, dtype="bfloat16")
-    rows.append(row(f"feelscope's {engine.engine} engine", last_path_states(engine, [ids])))
-    return rows
+    ours = torch.stack([last_path_states(engine, [ids])[layer] for ids in texts.tolist()])
+    return [*rows, _row(f"feelscope's {engine.engine} engine", ours, exact)]
+
+
+def _row(way: str, found: Tensor, exact: Tensor) -> Measurement:
+    """Each figure is the mean of the texts' own."""
+    each = [measure_rounding(0, *pair)[1:] for pair in zip(found, exact, strict=True)]
+    names = [name.replace("_", " ") for name in Rounding._fields[1:]]
+    mean, wanted = found[:, 1:].mean(dim=1), exact[:, 1:].mean(dim=1)
+    pooled = ((mean - wanted).norm(dim=1) / wanted.norm(dim=1)).mean().item()
+    figures = dict(zip(names, np.mean(each, axis=0).tolist(), strict=True))
+    return {"way": way} | figures | {"mean of tokens": pooled}
 
 
 def _differing(one: Choices, other: Choices) -> float:
@@ -129,17 +143,19 @@ def _differing(one: Choices, other: Choices) -> float:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
 @click.option("--shape", type=click.Choice(list(SHAPES)), help="Random weights, and no --model.")
-@click.option("--tokens", type=click.IntRange(min=8), default=1024)
+@click.option("--texts", type=click.IntRange(min=1), default=1)
+@click.option("--tokens", type=click.IntRange(min=8), default=1024, help="In each text.")
 @click.option("--layer", type=click.IntRange(min=0), help="[default: two thirds of the way down]")
 @out_option
-def main(model: str, shape: str | None, tokens: int, layer: int | None, out: Path) -> None:
+def main(
+    model: str, shape: str | None, texts: int, tokens: int, layer: int | None, out: Path
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = str(write_checkpoint(shape, None, Path(scratch, shape)) if shape else model)
         checkpoint = Checkpoint(source)
-        rows = compare(
-            checkpoint, tokens, two_thirds(checkpoint.layers) if layer is None else layer
-        )
-    show(f"{short_name(source)}, against float32", rows)
+        layer = two_thirds(checkpoint.layers) if layer is None else layer
+        rows = compare(checkpoint, draw_texts(checkpoint, texts, tokens, bool(shape)), layer)
+    show(f"{short_name(source)} at layer {layer}, against float32", rows)
     click.echo(save(f"rounding-{short_name(source)}", rows, out))
 
 
