@@ -106,7 +106,7 @@ class Step:
         rows = self._upload(np.repeat(np.arange(len(spans)), self.counts))
         parts = slice(0, writing), slice(writing, len(spans))
         self.groups = groups = [self._group(x, positions, ends) for x in parts if spans[x]]
-        # Layers of one shape share these. They do not refer to the step, which is so freed at once.
+        # Layers of one shape share these. A reference to `self` would keep the masks past the step.
         at = self.positions
         self.places = cache(
             lambda heads, columns: (
