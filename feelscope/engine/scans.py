@@ -59,7 +59,7 @@ def _exit(pieces: list[str], start: int) -> tuple[int, str] | None:
 
 def _branches(pieces: list[str], start: int) -> list[int]:
     """The places of the `elif` and `else` tags of the `if` at `start`, and then of its end."""
-    found, depth = [], 0
+    found, depth = list[int](), 0
     for number in range(start, len(pieces)):
         name = _name(pieces[number])
         depth += (name == "if") - (name == "endif")
