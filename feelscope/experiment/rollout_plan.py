@@ -9,6 +9,7 @@ from typing import Any
 
 from feelscope.engine.generation.backends import BackendSpec
 from feelscope.engine.generation.base import Sampling
+from feelscope.engine.generation.hosted_prefill import require_possible
 from feelscope.engine.workers import Workers
 from feelscope.errors import UserError
 from feelscope.experiment.openings import read_beginnings
@@ -91,10 +92,12 @@ class RolloutPlan:
         prefill, hosted = self.script.protocol.prefill, self.spec.hosted
         if self.options.reader and not hosted:
             raise UserError("--reader names the open weights of a hosted model. This one is local.")
-        if hosted and (self.options.steered or prefill):
-            raise UserError(
-                "The openai back end cannot steer or prefill: use vllm or transformers."
-            )
+        if hosted and self.options.steered:
+            raise UserError("The openai back end cannot steer: use vllm or transformers.")
+        if hosted and prefill:
+            from feelscope.engine.generation.openai_backend import server_url
+
+            require_possible(prefill, server_url(self.options.base_url), self.options.thinking)
 
     @property
     def spec(self) -> BackendSpec:

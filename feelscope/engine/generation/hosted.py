@@ -78,8 +78,6 @@ class HostedBackend(Backend):
         """
 
     def submit(self, ticket: int, request: Request) -> None:
-        if request.prefill:
-            raise UserError("The openai back end cannot prefill a reply: use vllm or transformers.")
         if self._fatal:
             return
         self._running += 1
@@ -122,7 +120,8 @@ class HostedBackend(Backend):
 
     def cap(self, request: Request, more_room: bool) -> int:
         """The most tokens that the thought and the reply may take together."""
-        if request.sampling.thinking:  # A thought that was asked for is within the cap.
+        # A thought that was asked for is within the cap, and none may follow a prefill.
+        if request.sampling.thinking or request.prefill:
             return request.sampling.max_new_tokens
         room = MORE_ROOM if more_room else ROOM if self.thinks else 0
         return request.sampling.max_new_tokens + room
@@ -165,9 +164,20 @@ class HostedBackend(Backend):
         self.window.leave(number, answered=isinstance(outcome, Reply))
         self._ended.put((ticket, outcome))
 
+    def _ask_and_wait(self, request: Request) -> Outcome:
+        """In the caller's thread, with the usual retries."""
+        number, outcome = next(self._numbers), None
+        try:
+            self.window.enter(number)
+            outcome = self._persist(number, request, more_room=False)
+            return outcome
+        finally:
+            self.window.leave(number, answered=isinstance(outcome, Reply))
+
     def _answer(self, number: int, request: Request) -> Outcome:
         outcome = self._persist(number, request, more_room=False)
-        if request.sampling.thinking:  # Cut in mid-thought, it is a thought with no answer.
+        # Cut in mid-thought, it is a thought with no answer. A prefill is a reply by itself.
+        if request.sampling.thinking or request.prefill:
             return outcome
         if self.cut_by_thinking(request, outcome):
             outcome = self._persist(number, request, more_room=True)

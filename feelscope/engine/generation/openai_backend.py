@@ -19,6 +19,7 @@ from feelscope.engine.generation.base import (
     read_calls,
 )
 from feelscope.engine.generation.hosted import RETRIES, HostedBackend
+from feelscope.engine.generation.hosted_prefill import joined, require_possible, try_prefill
 from feelscope.engine.generation.server_errors import (
     BUSY,
     Busy,
@@ -28,6 +29,7 @@ from feelscope.engine.generation.server_errors import (
     error_message,
     leave_busy_to_us,
 )
+from feelscope.engine.generation.window import Closed
 from feelscope.engine.markers import THOUGHT_KEYS
 from feelscope.errors import UserError
 
@@ -98,6 +100,18 @@ class OpenAIBackend(HostedBackend):
         )
         self._reasoning: dict[str, Any] | None = OFF if self._host == "openrouter.ai" else None
         self._takes_effort = self._host != "openrouter.ai"  # as `reasoning_effort`
+        self._repeats_prefill: bool | None = None  # until the server has been tried
+
+    def submit(self, ticket: int, request: Request) -> None:
+        if request.prefill and not self._fatal:
+            try:
+                require_possible(request.prefill, self.url, request.sampling.thinking)
+                if self._repeats_prefill is None:
+                    pinned = bool(self.provider)
+                    self._repeats_prefill = try_prefill(self._ask_and_wait, self.url, pinned)
+            except (UserError, Closed) as error:  # Closed: another request has ended the job.
+                self._give_up(error)
+        super().submit(ticket, request)
 
     def close(self) -> None:
         super().close()
@@ -110,12 +124,18 @@ class OpenAIBackend(HostedBackend):
             return "OPENROUTER_API_KEY"
         return "OPENAI_API_KEY"
 
+    def _answer(self, number: int, request: Request) -> Outcome:
+        outcome = super()._answer(number, request)
+        if request.prefill and isinstance(outcome, Reply):
+            return joined(request.prefill, outcome, bool(self._repeats_prefill))
+        return outcome
+
     def _ask(self, request: Request, more_room: bool) -> Outcome:
         body = self._body(request, more_room)
         may_switch_on = body.get("reasoning") not in (ON, LOW_EFFORT)
         while True:
             try:
-                return self._post(body, request.sampling.thinking)
+                return self._post(body, request)
             except openai.APIConnectionError as error:
                 return connection_failure(error, self.url)
             except ServerError as error:
@@ -177,6 +197,8 @@ class OpenAIBackend(HostedBackend):
         body |= self._thinking_on() if thinking else self._thinking_off()
         if request.tools:
             body["tools"] = list(request.tools)
+        if request.prefill:
+            body["messages"].append({"role": "assistant", "content": request.prefill})
         if self._host == "api.openai.com":  # it refuses the fields that other servers ignore
             return body
         body |= {"top_k": 0, "provider": {"require_parameters": True}}
@@ -186,6 +208,9 @@ class OpenAIBackend(HostedBackend):
             body |= {"min_p": 0.0, "repetition_penalty": 1.0}
             other_name = {"thinking": True} if thinking else {}  # DeepSeek's and Granite's
             body["chat_template_kwargs"] = {"enable_thinking": thinking} | other_name
+            if _ends_in_reply(body):
+                body["add_generation_prompt"] = False
+                body["continue_final_message"] = bool(request.prefill)
         return body
 
     def _thinking_on(self) -> dict[str, Any]:
@@ -208,12 +233,17 @@ class OpenAIBackend(HostedBackend):
                 sent["reasoning_content"] = thought
         return sent
 
-    def _post(self, body: dict[str, Any], thinking: bool) -> Reply:
+    def _post(self, body: dict[str, Any], request: Request) -> Outcome:
         try:
             answer = self._client.post("/chat/completions", body=body, cast_to=object)
-            reply = _read_reply(answer)
+            reply = _read_reply(answer, may_be_empty=_ends_in_reply(body))
+            if request.prefill and _shows_thought(answer):
+                return Failure(
+                    "The server gave a thought after the prefill. The model began anew, "
+                    "or a reasoning parser took the rest of the reply for a thought."
+                )
             # Only a cut counts: a thought that does no harm should not change the job's cap.
-            if reply.cut and not thinking and _shows_thought(answer):
+            if reply.cut and not request.sampling.thinking and _shows_thought(answer):
                 self._note_thinking()
             return reply
         except openai.APIStatusError as error:
@@ -222,7 +252,11 @@ class OpenAIBackend(HostedBackend):
             raise ServerError(200, "the body is not a chat completion") from error
 
 
-def _read_reply(body: Any) -> Reply:
+def _ends_in_reply(body: dict[str, Any]) -> bool:
+    return bool(body["messages"][-1]["role"] == "assistant")
+
+
+def _read_reply(body: Any, may_be_empty: bool) -> Reply:
     """A 200 can carry a failure in three places, with or without partial text."""
     if error := body.get("error") or body["choices"][0].get("error"):
         raise ServerError(error.get("code", 200) if isinstance(error, dict) else 200, error)
@@ -232,7 +266,9 @@ def _read_reply(body: Any) -> Reply:
     if finish not in COMPLETE + CUT:
         raise ServerError(200, f"the reply ended with {finish or 'no reason given'}")
     if not (text.strip() or calls) and finish not in CUT:
-        raise ServerError(200, message.get("refusal") or "an empty reply")
+        refusal = message.get("refusal")
+        if refusal or not may_be_empty:
+            raise ServerError(200, refusal or "an empty reply")
     given = (message.get(key) for key in THOUGHT_KEYS)
     thought = encodable(next((x for x in given if isinstance(x, str) and x.strip()), ""))
     provider = body["provider"] if isinstance(body.get("provider"), str) else None
