@@ -37,6 +37,9 @@ class Instant(Projector):
     def _pack(self, spans: list[Span]) -> list[Pack]:
         return make_packs([x.sequence for x in spans], starts=[x.first for x in spans])
 
+    def has_room(self, blocks: list[Prepared]) -> bool:
+        return False
+
     def launch(self, prepared: Prepared, on_tokens: object = None) -> Callable[[], Done]:
         for pack in prepared.packs:
             mask = ForestMask(pack.depth, pack.end, "cpu")

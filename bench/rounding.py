@@ -6,7 +6,7 @@ The last row is feelscope's engine. Nothing is timed. Both copies of the model m
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,17 +108,17 @@ def compare(checkpoint: Checkpoint, texts: Tensor, layer: int) -> list[Measureme
     if not right.made:
         raise click.ClickException(f"{checkpoint.name} has no router that calls topk.")
 
-    rows = []
-    for way, change, choices in [
+    ways: list[tuple[str, AbstractContextManager[None], Choices]] = [
         ("bfloat16", nullcontext(), Choices()),
         ("with float32's choices of experts", nullcontext(), Choices(right.made)),
         ("with routers in float32", wide_routers(model), Choices()),
         ("with routers and the stream in float32", wide_stream(model), Choices()),
-    ]:
+    ]
+    rows = []
+    for way, change, choices in ways:
         with change:
-            rows.append(
-                _row(way, read(choices), exact) | {"other experts": _differing(choices, right)}
-            )
+            found = read(choices)
+        rows.append(_row(way, found, exact) | {"other experts": _differing(choices, right)})
     engine = load_model(checkpoint, dtype="bfloat16")
     ours = torch.stack([last_path_states(engine, [ids])[layer] for ids in texts.tolist()])
     return [*rows, _row(f"feelscope's {engine.engine} engine", ours, exact)]
