@@ -48,17 +48,20 @@ class LayerStream(Generic[T]):
             yield running.parent.switch(_Request(sweep, number, depth))
 
     def _sweep(self, load: Callable[[int], T], depth: int) -> Generator[T]:
-        """Each is made in a thread while the one before is in use."""
-        ready = [self._first]  # popped as it is given, so that this frame does not hold it
+        """Each is made in a thread while the one before is in use.
+
+        The copies' allocator knows nothing of the work that is queued on a layer. So a layer is
+        held here until the next is whole, and the one after waits for that work to be done.
+        """
+        layer = self._first
         with ThreadPoolExecutor(1) as thread:
             for number in range(1, depth):
                 coming = thread.submit(self._fetch, load, number, self._now())
-                yield ready.pop()
-                ready.append(coming.result())
-        yield ready.pop()
+                yield layer
+                layer = coming.result()
+        yield layer
 
     def _fetch(self, load: Callable[[int], T], number: int, dropped: Any) -> T:
-        # The copies' allocator knows nothing of the queued work that still uses a dropped layer.
         dropped.synchronize()
         with self._runtime.stream(self._copies), torch.no_grad():
             loaded = load(number)

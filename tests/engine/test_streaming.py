@@ -57,6 +57,23 @@ def test_the_next_layer_is_read_while_this_one_is_in_use(device):
         assert not any(event.is_set() for event in begun[number + 2 :])
 
 
+def test_a_layer_outlives_the_loading_of_the_next(device):
+    """The host is done with a layer long before a GPU is, and the next would take its memory."""
+    dropped, made, held = threading.Semaphore(0), [], []
+
+    def load(_):
+        assert dropped.acquire(timeout=30)
+        held.append([layer() is not None for layer in made])
+        made.append(weakref.ref(layer := torch.zeros(1)))
+        return layer
+
+    layers = streaming.LayerStream(None, device).layers(load, 4)
+    for _ in range(4):
+        next(layers)
+        dropped.release()
+    assert held == [[], [True], [False, True]]
+
+
 def test_passes_in_step_share_each_layer_whatever_their_depths_and_numbers(device):
     stream, loads = streaming.LayerStream(0, device), []
 
