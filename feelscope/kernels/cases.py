@@ -134,7 +134,7 @@ def experts_case(shape: Shape, mask: ForestMask, dtype: torch.dtype) -> Case:
     tokens, hidden, count = len(mask), shape.hidden, shape.experts
     gate_up = normal(count, 2 * shape.expert_width, hidden).mul_(hidden**-0.5)
     down = normal(count, hidden, shape.expert_width)
-    logits = normal(tokens, count)
+    logits = normal.wide(tokens, count)
     logits[:, count // 2] -= 100  # a real pack may leave an expert without tokens too
     routed = (normal(tokens, hidden), logits, normal.wide(count), gate_up, down)
     return Case("experts", "", routed, {"top_k": shape.top_k, "activation": shape.activation})
