@@ -121,6 +121,33 @@ def test_blocks_share_a_sweep_and_keep_their_numbers(tiny, tmp_path, monkeypatch
     assert project("limited", 10_000, max_tokens=5000)[1] == most
 
 
+@pytest.mark.parametrize(("tokens", "shrinks"), [(0, True), (10_000, False)])
+def test_a_layer_that_finds_no_memory_is_read_again_with_less_beside_it(
+    tiny, tmp_path, monkeypatch, caplog, tokens, shrinks
+):
+    """Blocks that shared a sweep first go on alone, so they keep their packs."""
+    chats = write_lines(tmp_path / "chats.jsonl", random_chats(4, turns=2))
+    directions, joined = write_directions(tmp_path / "set.safetensors"), StoredTensors.joined
+    faults = [torch.OutOfMemoryError()]
+
+    def short_once(self, names, dtype):
+        if faults and names[0].startswith("layers.2.mlp"):
+            raise faults.pop()
+        return joined(self, names, dtype)
+
+    def project(name):
+        options = {"model": tiny("gemma4"), "stream_weights": True, "dtype": "float32"}
+        (path,) = feelscope.project(chats, directions, out=tmp_path / name, **options)
+        return read_file(path)["projections"]
+
+    monkeypatch.setattr(source, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(ForwardPass, "sweep_tokens", tokens)
+    wanted = project("roomy")
+    monkeypatch.setattr(StoredTensors, "joined", short_once)
+    assert project("short") == pytest.approx(wanted, abs=1e-3)
+    assert not faults and ("Going on with packs" in caplog.text) == shrinks
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_it_is_chosen_when_the_weights_do_not_fit(tiny, monkeypatch, caplog, family):
     assert not load_model(Checkpoint(tiny(family))).streamed

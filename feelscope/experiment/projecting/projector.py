@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from feelscope.engine.chat import Chat
+from feelscope.engine.device import free_memory
 from feelscope.engine.directions import Directions
 from feelscope.engine.forest import Pack
 from feelscope.engine.forward import ForwardPass
@@ -16,6 +18,7 @@ from feelscope.engine.reading import Span, pack_spans, read_spans
 from feelscope.engine.shrinking import until_it_fits, warn_of_shrinking
 from feelscope.engine.steering import TENSORS, Intervention
 from feelscope.engine.store.blocks import BlockStore, Result, RowLabels, state_name
+from feelscope.engine.streaming import in_step
 from feelscope.engine.taps import DeviceDirections, ProjectionTap, Sample, StateTap, Tap, TokenTap
 from feelscope.engine.tiling import Tiling
 from feelscope.engine.transfer import download, upload
@@ -75,6 +78,7 @@ class Projector:
     ) -> None:
         self._model, self.tokeniser = model, Tokeniser(chat, context)
         self._max_tokens, self.tiling = max_tokens, Tiling(model)
+        self._may_share = not max_tokens  # a size that was asked for is not to be multiplied
         self.take(sets)
         self._host, self._device = threading.Lock(), threading.Lock()
 
@@ -99,9 +103,20 @@ class Projector:
         return Prepared(task, rows, spans, self._pack(spans), labels)
 
     def has_room(self, blocks: list[Prepared]) -> bool:
-        """Whether another block should share these ones' sweep over streamed weights. A size of
-        pack that was asked for, or that memory has forced, is not to be multiplied."""
-        return not self._max_tokens and sum(x.tokens for x in blocks) < self._model.sweep_tokens
+        """Whether another block should share these ones' sweep over streamed weights."""
+        return self._may_share and sum(x.tokens for x in blocks) < self._model.sweep_tokens
+
+    def launch_together(
+        self, blocks: list[Prepared], on_tokens: Callable[[Prepared, float], None]
+    ) -> list[Callable[[], Done]]:
+        """As `launch`, in one sweep. Once memory has run out, each block goes by itself."""
+        if len(blocks) > 1 and self._may_share:
+            try:
+                return in_step([partial(self._launch, x, partial(on_tokens, x)) for x in blocks])
+            except torch.OutOfMemoryError:
+                self._may_share = False
+            free_memory()
+        return [self.launch(x, partial(on_tokens, x)) for x in blocks]
 
     def launch(
         self, prepared: Prepared, on_tokens: Callable[[float], None] = lambda _: None
@@ -155,6 +170,7 @@ class Projector:
         return pack_spans(self._model, spans, self._max_tokens)
 
     def _smaller_packs(self, prepared: Prepared) -> list[Pack]:
+        self._may_share = False
         limit = failed = max(map(len, prepared.packs), default=0)
         while limit > 1:
             self._max_tokens = limit = min(self._model.pack_size(self._max_tokens), limit // 2)

@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from itertools import groupby
 
 from feelscope.engine.store.blocks import RowLabels
-from feelscope.engine.streaming import in_step
 from feelscope.experiment.projecting.projector import BlockTask, Done, Prepared, Projector
 from feelscope.experiment.projecting.results import NAMED
 from feelscope.progress import Advance
@@ -38,7 +36,7 @@ def stream(
     def launch(blocks: list[Prepared]) -> list[Callable[[], Done]]:
         waits = []
         for _, alike in groupby(blocks, lambda x: x.task.tiles):  # the model has one set at a time
-            waits += in_step([partial(projector.launch, x, partial(report, x)) for x in alike])
+            waits += projector.launch_together(list(alike), report)
         return waits
 
     def finish(blocks: list[Prepared], waits: list[Callable[[], Done]]) -> None:
