@@ -40,7 +40,7 @@ class SamplingPace:
 
     def seconds(self, samples: Sequence[RunSample], replicas: int = 1) -> float:
         """For what is left of runs that are played as one queue."""
-        lengths, prompts = [], 0.0
+        lengths, prompts = list[int](), 0.0
         for sample in sorted(samples, key=lambda x: -x.load.typical.replies):
             own = [sampled_tokens(x) for x in sample.conversations]
             lengths += islice(cycle(own), sample.load.left)
@@ -100,9 +100,9 @@ def measure_sampling(
     turns = _typical_turns(samples, min(spec.capacity, waiting))
     if default_device().type == "cuda":
         # Once their caches would fill all of the memory, further rows only wait.
-        each = np.mean([size.cache_bytes(turn.context) for turn in turns])
+        each = float(np.mean([size.cache_bytes(turn.context) for turn in turns]))
         turns = _typical_turns(
-            samples, min(len(turns), math.ceil(gpu_memory(model) / max(1, each)))
+            samples, min(len(turns), math.ceil(gpu_memory(model) / max(1.0, each)))
         )
     chat, longest = Chat(spec.checkpoint), max(turns, key=lambda turn: len(turn.reply))
     with spec.open() as backend:
