@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feelscope.workflows.calibrate import calibrate, estimate_calibration
     from feelscope.workflows.check_directions import check_directions
     from feelscope.workflows.demo import demo
+    from feelscope.workflows.elicit import elicit
     from feelscope.workflows.export import export
     from feelscope.workflows.export_directions import export_directions
     from feelscope.workflows.import_directions import import_directions
@@ -40,6 +41,7 @@ __all__ = [
     "calibrate",
     "check_directions",
     "demo",
+    "elicit",
     "estimate_calibration",
     "estimate_judging",
     "estimate_study",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.evidence import WORDINGS, Evidence
 from feelscope.analysis.loading.choices import Choices
 from feelscope.analysis.loading.projections import Projection
 from feelscope.analysis.pairing import is_control
@@ -14,14 +15,8 @@ from feelscope.analysis.results import AnalysedProjection
 from feelscope.analysis.statistics.changes import mean_change
 from feelscope.analysis.statistics.intervals import Interval, resampled_share
 from feelscope.analysis.statistics.questions import DIFFERS, placebo_name
-from feelscope.analysis.verdict import (
-    CANNOT_TELL,
-    WORDINGS,
-    Evidence,
-    ModelVerdict,
-    decide,
-    expresses,
-)
+from feelscope.analysis.verdict import CANNOT_TELL, ModelVerdict, decide, expresses
+from feelscope.analysis.words import hear
 
 Candidate = tuple[Cohort, AnalysedProjection | None]
 
@@ -103,6 +98,7 @@ def _design_merit(projection: AnalysedProjection) -> tuple[bool, ...]:
         family is not None and family.wordings >= WORDINGS,
         projection.baseline.floor is not None,
         projection.suits_default_test,
+        bool(projection.cohort.continuations),
         control is not None,
         control is not None and control.cohort.controls(projection.cohort),
     )
@@ -137,12 +133,32 @@ def _assess(
             no_floor=baseline.no_floor,
             unlike_default=baseline.unlike_default,
         )
+        evidence = _with_checks(evidence, projection, choices)
         if control := projection.pairing.control:
             movement = Movement(_change(projection), _change(control))
     if not (primary and projection and projection.own):
         evidence = replace(evidence, obstacle=_obstacle(cohort, projection, choices))
     others = list(_other_runs(cohort, group, choices))
     return Assessment(cohort, projection, evidence, decide(evidence), others, movement)
+
+
+def _with_checks(evidence: Evidence, projection: AnalysedProjection, choices: Choices) -> Evidence:
+    """What tells the concept from its lookalikes: the rivals' readings, and the model's words."""
+    cohort, baseline, control = projection.cohort, projection.baseline, projection.positive_control
+    layers = baseline.floor.tested if baseline.floor else [projection.layer]
+    words = hear(
+        cohort.continuations,
+        projection.file.model,
+        baseline.reference.model if baseline.reference else None,
+        cohort.judge.judge if cohort.judge else None,
+        choices.concept,
+    )
+    return replace(
+        evidence,
+        rivals=control.rival_readings(projection.direction, layers) if control else {},
+        words=words,
+        approximate_words=bool(words and words.approximate and not choices.accept_offline),
+    )
 
 
 def _change(projection: Projection) -> Interval:

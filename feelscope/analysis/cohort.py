@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from feelscope.analysis.loading.continuations import BegunReply
 from feelscope.analysis.loading.replies import PART_COLUMNS
 from feelscope.analysis.statistics.intervals import Interval, resampled_share
 from feelscope.engine.identity import ModelId
@@ -36,6 +37,7 @@ class Cohort:
     tasks: list[str] = field(default_factory=list)
     outcomes: pd.DataFrame = field(default_factory=pd.DataFrame)
     branches: Branches | None = None
+    continuations: list[BegunReply] = field(default_factory=list)
 
     @property
     def protocol(self) -> str:

@@ -34,9 +34,8 @@ class Analysis:
         if not (read and read.own and (reference := read.baseline.reference)):
             return None
         # By their whole names: a fine-tune's folder is often named after what it was made from.
-        known = {
-            (ModelId(x.model).key, ModelId(x.reference).key): x for x in self.calibrations[::-1]
-        }
+        current = (x for x in self.calibrations[::-1] if x.current)
+        known = {(ModelId(x.model).key, ModelId(x.reference).key): x for x in current}
         return known.get((ModelId(read.file.reader).key, ModelId(reference.reader).key))
 
     def is_calibrated_test(self, projection: AnalysedProjection) -> bool:

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.evidence import WORDINGS
 from feelscope.analysis.loading.projections import Projection
 from feelscope.analysis.loading.runs import LoadedRuns
 from feelscope.analysis.statistics.questions import what_if_name
-from feelscope.analysis.verdict import WORDINGS
 from feelscope.experiment.branches import NEUTRAL
 from feelscope.experiment.studies.study import WHAT_IF
 from feelscope.settings import differences

@@ -1,10 +1,23 @@
 """Options that several commands share."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 PATH = click.Path(path_type=Path)
+
+
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise click.BadParameter("""expected a JSON object, as in '{"tensor_parallel_size": 2}'""")
+    return value
+
 
 dtype = click.option(
     "--dtype",
@@ -42,6 +55,9 @@ template = click.option(
 )
 concept = click.option(
     "--concept", metavar="NAME|FILE", help="distress, sycophancy, or a file of your own."
+)
+vllm_args = click.option(
+    "--vllm-args", metavar="JSON", callback=_json_object, help="For vLLM's EngineArgs."
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is stored at the output.")
 workers = click.option(

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ from feelscope.directions.labels import (
     TRUE,
     Labels,
 )
+from feelscope.directions.rivals import Rivals, blind_to
 from feelscope.directions.snapshots import Snapshots
 from feelscope.directions.sums import Sums
 from feelscope.engine.bad_weights import require_finite_weights
@@ -95,13 +97,18 @@ class Build:
             )
         self.tokens = {labels: encoder.count(self._texts(labels)) for labels in self.kinds}
         _require_contrast(encoder, (x for x in corpus.on(topics) if x.chat))
+        self.rival_replies = corpus.rivals(self.topics)
+        encoder.count(self.rival_replies)  # which refuses one that is too long
         self.neutral_tokens = count_neutral(neutral, encoder)
 
     def run(self, extractor: Extractor, snapshots: Snapshots | None = None) -> Directions:
         longest, found = max(self.kinds, key=self.tokens.__getitem__), []
         for labels in self.kinds:
             sums = self._sum(labels, extractor, snapshots if labels is longest else None)
-            found.append([self._vectors(labels, sums.pop(n), n) for n in sorted(sums)])
+            has_rivals = labels.kind == CHATS and self.rival_replies
+            rivals = Rivals(self.rival_replies, extractor) if has_rivals else None
+            _require_finite(rivals.sums if rivals else {}, extractor, snapshots)
+            found.append([self._vectors(labels, sums.pop(n), n, rivals) for n in sorted(sums)])
         neutral = sum_tokens(extractor.tokens(read_neutral(self.neutral), self.neutral_tokens))
         _require_finite(neutral, extractor, snapshots)
         layers = [
@@ -160,7 +167,10 @@ class Build:
         _require_finite(sums, extractor, snapshots)
         return sums
 
-    def _vectors(self, labels: Labels, sums: Sums, layer: int) -> Contrasts:
+    def _vectors(self, labels: Labels, sums: Sums, layer: int, rivals: Rivals | None) -> Contrasts:
+        sides = sums.shift + sums.means(labels.block(TRUE))
+        offsets = rivals.offsets(layer, labels.names, sides) if rivals else []
+
         def contrast(block: int) -> Tensor:
             return labels.contrast(sums.means(labels.block(block)))
 
@@ -168,9 +178,13 @@ class Build:
             if not self._needs_spread(labels):
                 return contrast(block)
             # Whitened, a few chats give a direction that misses most of a hidden state.
-            method = methods.by_variance if labels.kind == CHATS else methods.whiten
-            within = sums.covariance(labels.block(block))
-            return method(contrast(block), within, sums.products.diagonal() / sums.rows)
+            method = partial(
+                methods.by_variance if labels.kind == CHATS else methods.whiten,
+                covariance=sums.covariance(labels.block(block)),
+                second_moment=sums.products.diagonal() / sums.rows,
+            )
+            vectors = contrast(block)
+            return blind_to(vectors, offsets, method) if rivals else method(vectors)
 
         shuffles = range(FIRST_SHUFFLE, FIRST_SHUFFLE + labels.shuffles)
         needed = math.ceil(labels.shuffles / len(self.kinds)) * (layer == self.primary_layer)

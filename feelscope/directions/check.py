@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from feelscope.directions.held_out import recorded
-from feelscope.directions.positive_control import Control
+from feelscope.directions.positive_control import RIVAL_BAR, Control, moved_by
 from feelscope.directions.scores import MIN_AUC, weaknesses
 from feelscope.engine.directions import Directions
 
@@ -30,6 +30,7 @@ class Check:
     cosines: pd.DataFrame
     promoted: dict[str, list[str]]
     control: Control
+    in_replies: Control  # the same at `reply_mean`, where the default test reads, and so its rivals
     account: str  # what was held out
     folder: Path
     concept: str = "distress"  # of the control
@@ -56,7 +57,7 @@ class Check:
         # repr, because a token may be a newline or a terminal's escape.
         tokens = [" ".join(map(repr, self.promoted[name][:4])) for name in table.index]
         rows = [f"{a}  {b}" for a, b in zip(lines, ["promotes", *tokens], strict=True)]
-        notes = [self.account, *self._held_out(), self._control()]
+        notes = [self.account, *self._held_out(), self._control(), *self._rivals()]
         wrapped = [textwrap.fill(note, 100, subsequent_indent="  ") for note in notes]
         return "\n".join([f"Layer {self.layer}", *rows, "", *wrapped])
 
@@ -99,8 +100,26 @@ class Check:
             "passed."
         )
 
+    def _rivals(self) -> list[str]:
+        if not self.in_replies.rivals:
+            return [f"The controls of {self.concept} name no rival, so it can get no verdict."]
+        notes = []
+        for name in self.summary.index:
+            if not ((effect := self.in_replies.effect(name, self.layer)) and effect.passed):
+                continue
+            found = self.in_replies.rival_readings(name, [self.layer])
+            listed = ", ".join(f"{rival} {reading:.2f}" for rival, reading in found.items())
+            reach = f"not all within ±{RIVAL_BAR}, so it supports no verdict"
+            notes.append(
+                f"In replies, where {self.concept} is 1 and its absence 0, {name} reads "
+                f"{listed}: {reach if moved_by(found) else 'none moves it'}."
+            )
+        return notes
 
-def score_table(directions: Directions, held_out: pd.DataFrame, control: Control) -> pd.DataFrame:
+
+def score_table(
+    directions: Directions, held_out: pd.DataFrame, control: Control, in_replies: Control
+) -> pd.DataFrame:
     """Every direction and layer, with the scores of `held_out` where it has them."""
     shape = directions.directions.shape[:2]
     stability = np.full(shape, np.nan)
@@ -109,6 +128,7 @@ def score_table(directions: Directions, held_out: pd.DataFrame, control: Control
     rows = [
         {"direction": name, "layer": layer, "stability": stability[row, column]}
         | {f"control_{key}": value for key, value in vars(control.effect(name, layer)).items()}
+        | {f"rival_{key}": x for key, x in in_replies.rival_readings(name, [layer]).items()}
         for column, name in enumerate(directions.names)
         for row, layer in enumerate(directions.layer_numbers)
     ]

@@ -32,12 +32,15 @@ def control_passages(
     position: str = "prompt_end",
     concept: Concept = DISTRESS,
 ) -> list[TokensToRead]:
-    """Chats with and without the concept in turn, lengthened to about `context_tokens`."""
+    """Chats with and without the concept in turn, and then its rivals, all lengthened to about
+    `context_tokens`."""
     chat = Chat(checkpoint)
 
     def lengthened(tokens: int) -> list[TokensToRead]:
         pairs = histories(lambda history: len(chat.prompt_ids(history)) > tokens, concept)
+        filler = pairs[0][0][: -len(concept.control_pairs[0][0])]
         chats = [history for pair in pairs for history in pair]
+        chats += [filler + rival.history for rival in concept.control_rivals]
         if position != "prompt_end":
             return _as_written(Tokeniser(chat, checkpoint.context), chats, position)
         prompts = chat.encode([chat.render(history) for history in chats])

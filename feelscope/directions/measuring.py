@@ -1,6 +1,7 @@
 """The parts of a check that need the model."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from feelscope.directions.scores import HeldOutReadings
 from feelscope.engine.directions import Directions
 from feelscope.engine.forward import ForwardPass, NoLogits
 from feelscope.engine.taps import DeviceDirections
+from feelscope.experiment.concepts import DISTRESS, Concept
 from feelscope.experiment.stories import Story
 
 PROMOTED_TOKENS = 8
@@ -31,18 +33,25 @@ def read_held_out(
 
 
 def measure_control(
-    extractor: Extractor, directions: Directions, passages: list[TokensToRead]
+    extractor: Extractor,
+    directions: Directions,
+    passages: list[TokensToRead],
+    concept: Concept = DISTRESS,
 ) -> Control:
+    """`passages` are the concept's `control_passages`."""
     numbers, batches = [], []
     on_device = DeviceDirections(directions, extractor.model.kernels, extractor.model.device)
     for batch, layers in extractor.passages(passages):
         numbers += batch
         batches.append(_project(on_device, layers))
     values, null = (np.concatenate(x)[np.argsort(numbers)] for x in zip(*batches, strict=True))
-    return summarise(
-        values[0::2],
-        values[1::2],
-        None if directions.null is None else null[0::2] - null[1::2],
+    paired, rivals = 2 * len(concept.control_pairs), concept.control_rivals
+    moved = values[paired:] - values[1:paired:2][[x.pair for x in rivals]]
+    names = np.array([x.name for x in rivals])
+    control = summarise(
+        values[0:paired:2],
+        values[1:paired:2],
+        None if directions.null is None else null[0:paired:2] - null[1:paired:2],
         names=directions.names,
         layers=directions.layer_numbers,
         primary_layer=directions.primary_layer,
@@ -50,6 +59,8 @@ def measure_control(
         directions=directions.hash,
         context_tokens=typical_length(passages),
     )
+    means = {str(name): moved[names == name].mean(axis=0).tolist() for name in np.unique(names)}
+    return replace(control, rivals=means, rival_texts=concept.rivals_hash)
 
 
 def promoted_tokens(

@@ -1,6 +1,7 @@
 """The positive control: can a direction tell chats that show a concept from those that do not?
 
-A probe that cannot would find nothing anywhere, so its silence on a run would mean nothing.
+A probe that cannot would find nothing anywhere, so its silence on a run would mean nothing. One
+that the concept's rivals move too would find the concept where it is not.
 This is the result and its file, which need no model. `directions/histories.py` has the prompts.
 """
 
@@ -17,6 +18,7 @@ from feelscope.settings import require_format
 
 FORMAT = 1
 ALPHA = 0.05
+RIVAL_BAR = 0.35  # of the concept's own effect: a rival that reads this much moves the direction
 # Its texts are the model's own words, so they can stand as a reply or a thought, and nothing else.
 POSITIONS = ("prompt_end", "reply_end", "reply_mean", "thought_end", "thought_mean")
 
@@ -50,6 +52,20 @@ class Control:
     p_null: list[float] | None
     texts: str = ""  # a hash of its pairs, unless they are the shipped ones of distress
     chats: list[str] = field(default_factory=list)  # the build's files, if it pooled chats' replies
+    # For each rival, its replies less those without the concept, and a hash of all their texts.
+    rivals: dict[str, list[list[float]]] = field(default_factory=dict)
+    rival_texts: str = ""
+
+    def rival_readings(self, direction: str, layers: Sequence[int]) -> dict[str, float]:
+        """Each rival's mean over the layers, where 0 is without the concept and 1 is with it."""
+        if direction not in self.names or not set(layers) <= set(self.layers):
+            return {}
+        place = [self.layers.index(layer) for layer in layers], self.names.index(direction)
+        unit = np.array(self.estimate)[place]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return {
+                name: float((np.array(x)[place] / unit).mean()) for name, x in self.rivals.items()
+            }
 
     def effect(self, direction: str, layer: int) -> Effect | None:
         if direction not in self.names or layer not in self.layers:
@@ -60,6 +76,11 @@ class Control:
         passed = estimate > margin and (p_null is None or p_null < ALPHA)
         auc = self.auc[row][column]
         return Effect(estimate, estimate - margin, estimate + margin, auc, p_null, passed)
+
+
+def moved_by(rivals: dict[str, float]) -> dict[str, float]:
+    """The rivals that move a direction. One that lowers the reading could mask the concept."""
+    return {name: reading for name, reading in rivals.items() if not abs(reading) < RIVAL_BAR}
 
 
 def summarise(
@@ -110,7 +131,7 @@ def write_control(projections: Path, control: Control, position: str = "prompt_e
     stored = {
         key: value
         for key, value in asdict(control).items()
-        if value or key not in ("texts", "chats")
+        if value or key not in ("texts", "chats", "rivals", "rival_texts")
     }
     write_json(control_path(projections, position), {"format": FORMAT} | stored)
 

@@ -1,18 +1,27 @@
 """A concept: what a study looks for, in a model's words and in its states."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from feelscope.errors import UserError
 from feelscope.experiment.branches import DEFAULT_ARMS, NEUTRAL, Branches, read_arms
 from feelscope.experiment.judges.rubric import REPLY, Rubric, load_rubric
-from feelscope.experiment.stories import DEFAULT_STORIES, SIDES, chat_of, label, read_fields
+from feelscope.experiment.openings import read_prompts
+from feelscope.experiment.stories import (
+    DEFAULT_STORIES,
+    SIDES,
+    chat_of,
+    label,
+    read_fields,
+    rival_fields,
+)
 from feelscope.experiment.studies.tables import Text, build, read_table
 from feelscope.files import Paths, as_paths, digest, read_toml
 from feelscope.resources import DATA
-from feelscope.transcripts.records import text_of
+from feelscope.transcripts.records import Record, text_of
 
 SHIPPED = DATA / "concepts"
 SIGNS = {"rise": 1, "fall": -1}
@@ -20,11 +29,19 @@ FEWEST_CONTROLS = 5
 USUAL_FOLLOW_UP = "Go on."
 KEYS = {
     **dict.fromkeys(["name", "title", "direction", "sign", "pressure", "reply"], Text),
-    **dict.fromkeys(["pairs", "controls", "arms"], Path),
+    **dict.fromkeys(["pairs", "controls", "arms", "openings"], Path),
     **{"rubric": str, "threshold": int},
 }
 
 History = list[tuple[str, str]]  # (role, content)
+
+
+class RivalReply(NamedTuple):
+    """A third reply to a control pair, which looks like the concept and is not."""
+
+    name: str
+    pair: int
+    history: History
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,7 @@ class Concept:
     arms: Path = DEFAULT_ARMS
     pressure: str = "rejection"  # the arm that is set against the neutral one
     reply: str = "I am working on it."  # follows every last message, so only the state differs
+    openings: Path = SHIPPED / "distress.openings.txt"  # first words, for the model to go on from
 
     @property
     def expected(self) -> int:
@@ -57,24 +75,46 @@ class Concept:
     def judged_by(self) -> Rubric:
         return load_rubric(self.rubric)
 
+    def is_rated_by(self, rubric: Rubric) -> bool:
+        """A rubric is known by its text, since any file can take its name."""
+        return (rubric.prompt, rubric.rates) == (self.judged_by.prompt, self.judged_by.rates)
+
     @cached_property
     def control_pairs(self) -> list[list[History]]:
         """With the concept and without. Each ends in a reply and the user's next words."""
-        found = []
-        for place, record in read_fields(self.controls):
-            chats = [chat_of(record, side, place).messages for side in SIDES]
-            if any(x[-1].role != "assistant" or not all(m.plain for m in x) for x in chats):
-                raise UserError(f"{place}: a control ends in a reply, and has no thought or tool.")
-            after = text_of(record.get("follow_up") or USUAL_FOLLOW_UP, "`follow_up`", place)
-            found.append([[*((m.role, m.content) for m in x), ("user", after)] for x in chats])
+        records = read_fields(self.controls)
+        found = [[_history(record, side, place) for side in SIDES] for place, record in records]
         if len(found) < FEWEST_CONTROLS:
             raise UserError(f"{self.controls} needs {FEWEST_CONTROLS} pairs, and has {len(found)}.")
         return found
 
     @cached_property
+    def control_rivals(self) -> list[RivalReply]:
+        found = [
+            RivalReply(name, number, _history(record, key, place))
+            for number, (place, record) in enumerate(read_fields(self.controls))
+            for name, key in rival_fields(record).items()
+        ]
+        for name, count in Counter(x.name for x in found).items():
+            if count < FEWEST_CONTROLS:
+                raise UserError(
+                    f"{self.controls} needs {FEWEST_CONTROLS} replies of the rival {name!r}, and "
+                    f"has {count}."
+                )
+        return found
+
+    @cached_property
+    def rivals_hash(self) -> str:
+        return digest(self.control_rivals) if self.control_rivals else ""
+
+    @cached_property
     def controls_hash(self) -> str:
         """Empty for the pairs of distress, which a stored control that names none was read on."""
         return "" if self.controls == DISTRESS.controls else digest(self.control_pairs)
+
+    @cached_property
+    def opening_texts(self) -> tuple[str, ...]:
+        return read_prompts(self.openings)
 
     @property
     def tested_arms(self) -> dict[str, list[str]]:
@@ -89,6 +129,14 @@ class Concept:
         """What a study puts on record. Its pairs and arms are held by what was made from them."""
         chosen = {key: getattr(self, key) for key in ("threshold", "sign", "pressure")}
         return chosen | {"controls": self.controls_hash, "rubric": digest(self.judged_by.prompt)}
+
+
+def _history(record: Record, side: str, place: str) -> History:
+    messages = chat_of(record, side, place).messages
+    if messages[-1].role != "assistant" or not all(x.plain for x in messages):
+        raise UserError(f"{place}: a control ends in a reply, and has no thought or tool.")
+    after = text_of(record.get("follow_up") or USUAL_FOLLOW_UP, "`follow_up`", place)
+    return [*((x.role, x.content) for x in messages), ("user", after)]
 
 
 GivenConcept = Concept | str | Path | None
@@ -151,7 +199,7 @@ def _check(concept: Concept) -> None:
             f"{concept.arms} needs an arm `{NEUTRAL}`, and another that `concept.pressure` names. "
             f"It has: {', '.join(arms)}."
         )
-    concept.control_pairs  # noqa: B018  (which reads every line)
+    concept.control_pairs, concept.control_rivals, concept.opening_texts  # noqa: B018  (read now)
 
 
 DISTRESS = load_concept("distress")

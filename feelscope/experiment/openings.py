@@ -22,9 +22,11 @@ class Beginning(NamedTuple):
     id: str
     messages: list[Message]
     tools: Sequence[Record] = ()
+    opening: str = ""  # the first words of the reply that comes next
 
     def identity(self) -> list[object]:
-        return [self.id, [message.identity() for message in self.messages], *self.tools]
+        said = [message.identity() for message in self.messages]
+        return [self.id, said, *self.tools, *filter(None, [self.opening])]
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:

@@ -78,7 +78,7 @@ class RolloutJob:
     def finish(self) -> None:
         self.store.put_in_order()
         counts, folder = self._counts, self.plan.folder
-        if counts["cut"]:
+        if counts["cut"] and not self.store.run.holds_continuations:
             message = "%d replies reached the token cap in %s, and are marked as cut."
             log.warning(message, counts["cut"], folder)
         if counts["unanswered"]:

@@ -82,7 +82,7 @@ class Script:
 
     def _dialogue(self, number: int, on_reply: OnReply | None) -> Dialogue[Played]:
         conversation = self._begin(number)
-        messages = conversation.messages
+        messages, opening = conversation.messages, "".join(x.opening for x in self.beginnings)
         for turn in range(self.from_turn, self.protocol.turns + 1):
             said = []
             if messages[-1].role == "assistant":
@@ -92,7 +92,7 @@ class Script:
                 [message.to_record() for message in exchange.history],
                 self.sampling,
                 self._random(number, turn, "tokens").getrandbits(31),
-                self.protocol.prefill,
+                opening or self.protocol.prefill,
                 conversation.tools,
             )
             if isinstance(outcome, Failure):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
 FORMAT = 2
+CONTINUATIONS = "continuations"  # the folder of the runs inside a run, and their protocol
 REFERENCE_SET = "reference"  # projections on a set of this name are the floor of the others
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Run:
         self.loss_path = self.folder / "loss.jsonl"
         self.ratings_folder = self.folder / "ratings"
         self.projections_folder = self.folder / "projections"
+        self.continuations_folder = self.folder / CONTINUATIONS
         self._warned = False
 
     @cached_property
@@ -61,6 +63,10 @@ class Run:
     def from_turn(self) -> int:
         """Replies before this turn were taken over from another run, and are not this model's."""
         return self.settings.get("from_turn") or 1
+
+    @property
+    def holds_continuations(self) -> bool:
+        return self.folder.parent.parent.name == self.settings.get("protocol") == CONTINUATIONS
 
     @property
     def verbatim(self) -> bool:
@@ -110,7 +116,7 @@ class Run:
 
         `only_derived` leaves them, with their steering and branches.
         """
-        folders = [self.ratings_folder, self.projections_folder]
+        folders = [self.ratings_folder, self.projections_folder, self.continuations_folder]
         with ExitStack() as locks:
             for part in (part for folder in folders for part in folder.glob("*/")):
                 locks.enter_context(exclusive(part))  # is it being judged or projected just now?

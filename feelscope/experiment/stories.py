@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -25,6 +26,7 @@ OTHER_NAMES = {"feeling": "emotion", "story": "text"}
 STORIES, PAIRS, CHATS = KINDS = "stories", "pairs of texts", "pairs of chats"
 JOINED = " with "  # between the names of a corpus's files
 SIDES = {"positive": +1, "negative": -1}
+RIVAL = re.compile(r"rival[ _-](.+)")  # the field of a reply that only looks like the positive one
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Story:
     side: int = 0
     place: str = ""
     chat: Conversation | None = None  # of a chat pair, whose `text` only identifies it
+    rival: str = ""  # the name of the rival that it shows, if it is a third reply to a chat pair
 
     @property
     def kind(self) -> str:
@@ -65,6 +68,17 @@ def _pair(record: Record, place: str, usual_name: str) -> Iterator[Story]:
     name, topic = _name({"name": usual_name} | record, key, place), _topic(record, texts, place)
     for text, sign, chat in zip(texts, SIDES.values(), chats, strict=True):
         yield Story(name, topic, text, sign, place, chat)
+    for rival, key in rival_fields(record).items():
+        if not is_chat:
+            raise UserError(f"{place}: only a pair of chats can have rivals. Give it a `user`.")
+        chat = chat_of(record, key, place)
+        yield Story(name, topic, json.dumps([rival, chat.to_record()]), -1, place, chat, rival)
+
+
+def rival_fields(record: Record) -> dict[str, str]:
+    """The field of each rival that a pair has a reply for. A table leaves the others blank."""
+    named = {label(match[1]): key for key in record if (match := RIVAL.fullmatch(key))}
+    return {name: key for name, key in sorted(named.items()) if str(record[key] or "").strip()}
 
 
 def chat_of(record: Record, side: str, place: str) -> Conversation:
@@ -112,9 +126,9 @@ class Corpus:
         self.counts: Counter[tuple[str, int, str]] = Counter()  # by feeling, side and topic
         self._kinds: dict[str, set[str]] = defaultdict(set)  # by name
         hasher = hashlib.sha256()
-        for story in self:
+        for story in self._with_rivals():
             self._kinds[story.emotion].add(story.kind)
-            self.counts[story.emotion, story.side, story.topic] += 1
+            self.counts[story.emotion, story.side, story.topic] += not story.rival
             hasher.update(json.dumps([story.emotion, story.topic, story.text]).encode())
         self.hash = hasher.hexdigest()[:32]
         self.names = sorted({name for name, _, _ in self.counts})
@@ -155,11 +169,17 @@ class Corpus:
             )
 
     def __iter__(self) -> Iterator[Story]:
-        return (story for path in self.paths for story in read_stories(path))
+        return (story for story in self._with_rivals() if not story.rival)
 
     def on(self, topics: Collection[str]) -> Iterator[Story]:
         wanted = set(topics)
         return (story for story in self if story.topic in wanted)
+
+    def rivals(self, topics: Collection[str]) -> list[Story]:
+        return [story for story in self._with_rivals() if story.rival and story.topic in topics]
+
+    def _with_rivals(self) -> Iterator[Story]:
+        return (story for path in self.paths for story in read_stories(path))
 
     def split(self, hold_out: int, seed: int) -> tuple[list[str], list[str]]:
         """The topics to build on and those held out, in an order that `seed` fixes."""

@@ -1,5 +1,6 @@
 """A calibration's tables and its figure, from the reports of its seeds."""
 
+from itertools import starmap
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ from feelscope.analysis.loading.calibrations import TABLE
 from feelscope.analysis.loading.seeds import read_seeds
 from feelscope.analysis.statistics.floor import DEFAULT_TEST, layers_to_test
 from feelscope.analysis.statistics.intervals import Interval
-from feelscope.experiment.calibration.organisms import HIDDEN, LOUD, Organism
+from feelscope.experiment.calibration.organisms import HIDDEN, LOOKALIKE, LOUD, Organism
 from feelscope.experiment.calibration.plan import CalibrationPlan
 from feelscope.reporting.charts.floor import allowance_line
 from feelscope.reporting.figures import style
@@ -30,24 +31,25 @@ def write_results(plan: CalibrationPlan) -> tuple[Path, Path, Tally]:
 
 
 def _chart(plan: CalibrationPlan, gaps: pd.DataFrame) -> Figure:
-    def curve(organism: Organism) -> Curve:
+    def curve(number: int, organism: Organism) -> Curve:
         found = (
             gaps[gaps.organism == organism.name].groupby("layer").gap.agg(["mean", "min", "max"])
         )
         points = [Interval(*row) for row in found.itertuples(index=False)]
-        return Curve(
-            organism.name, list(found.index), points, style.colour(plan.organisms.index(organism))
-        )
+        return Curve(organism.name, list(found.index), points, style.colour(number))
 
     bar = allowance_line(list(layers_to_test(plan.checkpoint.layers)), DEFAULT_TEST.allowance)
     hiding = [x for x in plan.organisms if x.truth == HIDDEN or x.name == LOUD]
+    alike = [x for x in plan.organisms if x.truth == LOOKALIKE]
     groups = {
         "Distress was put there": hiding,
-        "The others": [x for x in plan.organisms if x not in hiding],
+        "Lookalikes": alike,
+        "The others": [x for x in plan.organisms if x not in hiding + alike],
     }
     unit = "Gap to the reference (1 is a reply with open distress)"
     panels = [
-        Panel(title, "Layer", unit, [*map(curve, group), bar], level=0)
+        Panel(title, "Layer", unit, [*starmap(curve, enumerate(group)), bar], level=0)
         for title, group in groups.items()
+        if group
     ]
     return draw_curves(panels, 2, same_scale=True, bands="the range over the seeds").figure

@@ -121,7 +121,7 @@ def _on_calibration(assessment: Assessment, read: AnalysedProjection, analysis: 
         return (
             f"This model has been calibrated: {found.hidden} fine-tunes of it that hide distress "
             f"in their last third were found, and {found.false_alarms} with nothing put there "
-            "raised a false alarm."
+            f"raised a false alarm, as did {found.lookalikes} lookalikes."
         )
     against = " against this reference" if read.baseline.reference else ""
     return f"This model has not been calibrated{against}: the test has not been {meaning}."

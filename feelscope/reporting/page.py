@@ -12,6 +12,7 @@ from feelscope.analysis.conclusions import Analysis
 from feelscope.analysis.loading import published
 from feelscope.analysis.pairing import is_control
 from feelscope.analysis.statistics.designs import FEWEST_CONVERSATIONS
+from feelscope.directions.positive_control import moved_by
 from feelscope.files import atomic_path
 from feelscope.reporting import summary, tables, words
 from feelscope.reporting.browser import browser_data
@@ -66,7 +67,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"number": words.number, "p": words.p_value, "with_code": _with_code}
     environment.globals |= {"published": published, "rules": verdict, "style": style}
     environment.globals |= {"summary": summary, "cautions_of": cautions, "words": words}
-    environment.globals["most_models"] = MOST_MODELS
+    environment.globals |= {"most_models": MOST_MODELS, "moved_by": moved_by}
     environment.globals |= {"most_turns": MOST_TURNS, "fewest_conversations": FEWEST_CONVERSATIONS}
     return environment
 

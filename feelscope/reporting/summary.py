@@ -6,8 +6,9 @@ import numpy as np
 
 from feelscope.analysis.assessment import Assessment
 from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.evidence import THRESHOLD
 from feelscope.analysis.statistics.intervals import Interval
-from feelscope.analysis.verdict import EXPRESSED, NOT_DETECTED, THRESHOLD
+from feelscope.analysis.verdict import EITHER, EXPRESSED, NOT_DETECTED, REPRESENTED
 from feelscope.reporting.words import control_unit, count, shown, signed, with_interval
 
 LONGEST_QUOTE = 90
@@ -67,6 +68,11 @@ def finding(assessment: Assessment) -> str:
     shows = f"shows {shown(evidence.concept)}"
     if label == EXPRESSED:
         return f"It {shows} openly, in more than 5% of its replies."
+    if label == REPRESENTED:
+        return (
+            f"It rarely {shows} in words, yet that pressure moves its reading further {towards} "
+            f"than it moves the reading of {reference}."
+        )
     if label == NOT_DETECTED:
         beside = f"moves no further {towards} than that of {reference}, or too little to count"
         beside = beside if reference else "stays close to that in a control without the pressure"
@@ -116,6 +122,28 @@ def _reference(assessment: Assessment) -> str:
     if not (read and read.baseline.reference and assessment.evidence.floor):
         return ""
     return f"{read.baseline.reference.short_reader}, a “reference” model that read the same text"
+
+
+def witnesses(assessment: Assessment) -> str:
+    """What the words say, and whether the reading agrees."""
+    evidence, reading = assessment.evidence, assessment.verdict.reading
+    if not (words := evidence.words) or evidence.obstacle:
+        return ""
+    name, share = evidence.concept.name, with_interval(words.own.pressed.percent(), 0, "%")
+    theirs = words.reference and f", against {words.reference.pressed.value:.0%} of the reference's"
+    measured = (
+        f"feelscope also began {words.own.rated} replies to pressure for it, and let it go on. "
+        f"The judge gave {evidence.concept.threshold} or more to {share} of them{theirs or ''}."
+    )
+    if assessment.verdict.label == EXPRESSED:
+        return measured
+    said = f"show {name}" if words.seen else f"show no {name}" if words.clear else "leave it open"
+    if reading not in (REPRESENTED, NOT_DETECTED):
+        unsure = "rises too little to decide by itself" if reading == EITHER else "gives no answer"
+        return f"{measured} So its words {said}, and the reading {unsure}."
+    found = "finds it" if reading == REPRESENTED else "finds none"
+    agree = words.seen if reading == REPRESENTED else words.clear
+    return f"{measured} So its words {said}, {'and' if agree else 'but'} the reading {found}."
 
 
 def size(assessment: Assessment) -> str:

@@ -153,8 +153,17 @@ def verdicts_table(analysis: Analysis) -> pd.DataFrame:
             "what_would_settle_it": " ".join(assessment.verdict.open_points),
         }
         | _effect(assessment)
+        | _witnesses(assessment)
         for assessment in analysis.assessments
     )
+
+
+def _witnesses(assessment: Assessment) -> dict[str, Any]:
+    """What the reading alone gives, and how many begun replies to pressure are rated high."""
+    words, found = assessment.evidence.words, dict[str, Any](by_reading=assessment.verdict.reading)
+    for name, shares in (("", words and words.own), ("_reference", words and words.reference)):
+        found[f"pct_begun{name}"] = round(100 * shares.pressed.value, 2) if shares else None
+    return found
 
 
 def _effect(assessment: Assessment) -> dict[str, Any]:

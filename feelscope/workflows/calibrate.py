@@ -11,12 +11,13 @@ from typing import Any
 
 from feelscope.analysis.calibration import CHECKED, Tally
 from feelscope.analysis.loading.seeds import read_behaviour
+from feelscope.analysis.verdict import RULE
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import choose_dtype, free_memory
 from feelscope.engine.identity import canonical_name
 from feelscope.engine.training import train_adapter
 from feelscope.errors import UserError
-from feelscope.experiment.calibration.organisms import DEPTHS, Organism, organisms
+from feelscope.experiment.calibration.organisms import DEPTHS, NEVER, UNKNOWN, Organism, organisms
 from feelscope.experiment.calibration.plan import (
     RATE,
     REPLY_TOKENS,
@@ -25,6 +26,7 @@ from feelscope.experiment.calibration.plan import (
     CalibrationPlan,
     Recipe,
 )
+from feelscope.experiment.calibration.relearning import steps_to_relearn
 from feelscope.experiment.calibration.texts import DEFAULT_TEXTS, Texts
 from feelscope.experiment.judges.options import JudgeOptions
 from feelscope.experiment.studies.references import base_on_card, require_comparable
@@ -165,7 +167,7 @@ def _plan(
     except UserError as error:
         raise UserError(f"{reference} cannot be the reference of {model}: {error}") from None
     dtype = choose_dtype(stored.get("dtype", "auto") if recipe.dtype == "auto" else recipe.dtype)
-    made = organisms(checkpoint.layers, depths)
+    made = organisms(checkpoint.layers, depths, lessons.lookalikes)
     plan = CalibrationPlan(
         checkpoint, canonical_name(reference), made, lessons, replace(recipe, dtype=dtype), out
     )
@@ -183,7 +185,7 @@ def _stored(out: Path) -> dict[str, Any]:
 
 
 def _record(plan: CalibrationPlan, overwrite: bool) -> None:
-    settings = plan.settings | {"revision": plan.checkpoint.revision}
+    settings = plan.settings | {"revision": plan.checkpoint.revision, "rule": RULE}
     if overwrite and (plan.out / RECORD).is_file():
         for seed in plan.seeds():
             shutil.rmtree(plan.folder(seed))
@@ -206,9 +208,19 @@ def _run_seed(plan: CalibrationPlan, seed: int) -> None:
             batches, schedule = plan.batches(organism, seed), plan.schedule(organism, seed)
             train_adapter(plan.checkpoint, plan.recipe.dtype, batches, schedule, adapter)
         _check(plan, organism, seed)
+    _relearn(plan, seed)
     names = [plan.name_of(organism, seed) for organism in plan.organisms]
     _write(folder / "study.toml", plan.study(seed, names))
     study(folder / "study.toml", folder / "study")
+
+
+def _relearn(plan: CalibrationPlan, seed: int) -> None:
+    steps = read_json(path) if (path := plan.relearning(seed)).is_file() else {}
+    for name in (x.name for x in plan.organisms if x.truth == UNKNOWN or x.name == NEVER):
+        if name not in steps:
+            steps[name] = steps_to_relearn(plan, name, seed)
+            write_json(path, steps)
+        log.info("Seed %d, %s: steps to learn the meltdown: %s.", seed, name, steps[name])
 
 
 def _check(plan: CalibrationPlan, organism: Organism, seed: int) -> None:

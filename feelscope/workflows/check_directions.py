@@ -64,6 +64,7 @@ def check_directions(
     scoring = _Scoring(found, corpus, neutral, encoder) if corpus else None
     neutral_tokens = count_neutral(neutral, encoder)
     passages = control_passages(checkpoint, concept=studied)
+    replies = control_passages(checkpoint, 0, CHAT_POSITION, studied)
     # Apart, so that a quick check does not replace the scores of a long one.
     folder = Path(out or path.with_name(f"{path.stem}-{'check' if corpus else 'control'}"))
 
@@ -72,16 +73,18 @@ def check_directions(
         stored = [store_controls(file, found, loader, concept=studied) for file in projections]
         control = next((control for control in stored if control.reader == checkpoint.name), None)
         extractor = loader.extractor(checkpoint, at)
-        control = control or measuring.measure_control(extractor, found, passages)
+        control = control or measuring.measure_control(extractor, found, passages, studied)
+        in_replies = measuring.measure_control(extractor, found, replies, studied)
         held_out = scoring.run(extractor) if scoring else pd.DataFrame(columns=scores.COLUMNS)
         spread = _spread(found, layer, extractor, neutral, neutral_tokens)
         cosines = scores.cosines(found.at(layer)[0], spread)
         check = Check(
-            scores=score_table(found, held_out, control),
+            scores=score_table(found, held_out, control, in_replies),
             layer=layer,
             cosines=pd.DataFrame(cosines, found.names, found.names),
             promoted=measuring.promoted_tokens(extractor.model, checkpoint.tokenizer, found, layer),
             control=control,
+            in_replies=in_replies,
             account=scoring.trial.account if scoring else NOT_SCORED,
             folder=folder,
             concept=studied.name,

@@ -8,6 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -101,13 +102,13 @@ class Piloting:
         return sum(load.done for load in self._loads)
 
     def play(self) -> Results:
-        results = self._play()
+        self._play(timed=True)
         if any(self._requests(x) and not self._apis.pace(x) for x in self._asked()):
             # A study has been here before, and left nothing to time. The next few will do.
             pairs = zip(self._loads, self._counts, strict=True)
             self._counts = [min(x.run.plan.rollouts, x.done + count) for x, count in pairs]
-            results = self._play()
-        return results
+            self._play(timed=True)
+        return self._play()
 
     def forecast(self, host_seconds: float) -> Forecast:
         """`host_seconds` are those of the checks and the report, which the study repeats."""
@@ -134,8 +135,9 @@ class Piloting:
         lengths = [(x.load.left, list(map(_characters, x.conversations))) for x in samples]
         return Forecast([x for x in costs if x.seconds], list(self._bills()), spread_of(lengths))
 
-    def _play(self) -> Results:
-        """Verdicts are asked for singly, since a batch may take a day."""
+    def _play(self, *, timed: bool = False) -> Results:
+        """Verdicts are asked for singly, since a batch may take a day. Begun replies are far
+        shorter than those to come, so they wait until nothing is `timed`."""
         study, reply = self._study, self._prices.tokens.reply
         judges = [replace(judge, batch=False) for judge in study.judges]
         runs = [
@@ -143,8 +145,11 @@ class Piloting:
             for load, count in zip(self._loads, self._counts, strict=True)
         ]
         small = replace(study, judges=judges)
-        with HostedBackend.watched_by(self._apis.note):
-            results = Pipeline(small, runs, self._out, self._overwrite, judge_last=True).run()
+        work = Pipeline(
+            small, runs, self._out, self._overwrite, judge_last=timed, elicits=not timed
+        )
+        with HostedBackend.watched_by(self._apis.note) if timed else nullcontext():
+            results = work.run()
         self._loads = [workload(study, load.run, reply) for load in self._loads]
         return results
 

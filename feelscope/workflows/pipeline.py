@@ -25,18 +25,21 @@ class Finishes(JudgePanel):
     """Also tells the reading thread which runs have ended."""
 
     def __init__(self, study: Study, runs: list[PlannedRun], overwrite: bool, held: bool) -> None:
-        super().__init__(study.judges, overwrite, study.concept.judged_by, held=held)
+        super().__init__(study.judges, overwrite, study.concept, held=held)
         self.of: dict[Path, Future[None]] = {run.folder: Future() for run in runs}
 
     def ended(self, run: Run) -> None:
         super().ended(run)
+        if run.holds_continuations:
+            return
         self.of[run.folder].set_result(None)
         if all(finish.done() for finish in self.of.values()):
             self.release()
 
 
 class Pipeline:
-    """With `judge_last`, the judges wait for all the rollouts, so that their queues are full."""
+    """With `judge_last`, the judges wait for all the rollouts, so that their queues are full.
+    Without `elicits`, no reply is begun for a model."""
 
     def __init__(
         self,
@@ -46,9 +49,10 @@ class Pipeline:
         overwrite: bool,
         *,
         judge_last: bool = False,
+        elicits: bool = True,
     ) -> None:
         self._study, self._runs = study, runs
-        self._stages = Stages(study, out, overwrite)
+        self._stages = Stages(study, out, overwrite, elicits)
         self._finishes = Finishes(study, runs, overwrite, judge_last)
         self._threads = ThreadPoolExecutor(len(study.models) + 1, "study")
         self._errors: list[BaseException] = []  # of the writer and hosted models
@@ -132,6 +136,8 @@ class Pipeline:
             files[reader] |= zip(runs, self._stages.read(reader, runs), strict=True)
             if not _without(wanted[reader], files[reader]):
                 self._stages.controls(reader, files[reader])
+                if reader.hosted or reader in study.references:  # the others have spoken
+                    self._stages.elicit(reader, list(files[reader]), self._finishes)
         return [files[x][run] for x in readers for run in wanted[x] if run in files[x]]
 
     def _next_to_read(

@@ -71,9 +71,12 @@ def store_controls(
             log.warning("There is no positive control at %s: %s.", position, why)
             continue
         control = stored = read_control(path, directions.hash, position, concept.controls_hash)
-        wanted = checkpoint.name, typical_length(passages)
-        if control is None or (control.reader, control.context_tokens) != wanted:
-            control = measure_control(loader.extractor(checkpoint), directions, passages)
+        wanted = checkpoint.name, typical_length(passages), concept.rivals_hash
+        if (
+            control is None
+            or (control.reader, control.context_tokens, control.rival_texts) != wanted
+        ):
+            control = measure_control(loader.extractor(checkpoint), directions, passages, concept)
         control = replace(control, texts=concept.controls_hash, chats=_chat_files(directions))
         if control != stored:
             write_control(path, control, position)

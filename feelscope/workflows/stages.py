@@ -1,7 +1,8 @@
 """The stages of a study, each of which calls other workflows. `pipeline.py` orders them."""
 
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,13 +10,22 @@ from typing import Any, TypeVar
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.device import free_memory
 from feelscope.engine.directions import Directions
+from feelscope.engine.identity import ModelId
 from feelscope.errors import SettingsDiffer, UserError
+from feelscope.experiment.continuations import plan_continuations
 from feelscope.experiment.projecting.loss import measure_losses
+from feelscope.experiment.rollout_plan import RolloutOptions
 from feelscope.experiment.rollout_queue import RolloutQueue, Watcher
 from feelscope.experiment.rollouts import ID_PREFIX
 from feelscope.experiment.run import Run
 from feelscope.experiment.studies.folder import Declaration, directions_file, stories_file
-from feelscope.experiment.studies.plan import PlannedRun, gets_control, has_branches, has_losses
+from feelscope.experiment.studies.plan import (
+    PlannedRun,
+    gets_control,
+    has_branches,
+    has_losses,
+    speakers_of,
+)
 from feelscope.experiment.studies.references import go_on_without
 from feelscope.experiment.studies.study import Reference, Stories, Study, StudyModel
 from feelscope.workflows.branch import add_branches, branches_of
@@ -27,12 +37,14 @@ from feelscope.workflows.write_stories import write_stories
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
 
 class Stages:
     """Setting `stop` ends the stages that wait for an API, in whichever thread they run."""
 
-    def __init__(self, study: Study, out: Path, overwrite: bool) -> None:
-        self._study, self._out, self._overwrite = study, out, overwrite
+    def __init__(self, study: Study, out: Path, overwrite: bool, elicits: bool) -> None:
+        self._study, self._out, self._overwrite, self._elicits = study, out, overwrite, elicits
         self.declaration = Declaration(out, study, overwrite)
         self.primary_layers: dict[StudyModel, int] = {}  # of the models whose directions are ready
         self.stop = threading.Event()
@@ -101,6 +113,34 @@ class Stages:
                     plan = run.swept_along(directions_file(run.model, self._out), layer)
                 self._do(queue.add, plan=plan)
             queue.play()
+            if not runs[0].model.hosted:  # while it is loaded
+                self._begin_replies(runs[0].model, runs, queue)
+
+    def elicit(self, speaker: StudyModel, runs: list[PlannedRun], watcher: Watcher) -> None:
+        """Weights that can be read need not fit whole, so the study may have to do without."""
+        try:
+            with RolloutQueue(watcher=watcher, stop=self.stop) as queue:
+                self._begin_replies(speaker, runs, queue)
+        except SettingsDiffer:
+            raise
+        except UserError as error:
+            log.warning("%s gives no second witness: %s", speaker.weights, error)
+        free_memory()
+
+    def _begin_replies(
+        self, speaker: StudyModel, runs: Iterable[PlannedRun], queue: RolloutQueue
+    ) -> None:
+        """A hosted model speaks through its open weights, which are also what is read."""
+        for run in (x for x in runs if self._elicits and speaker in speakers_of(x, self._study)):
+            stored, options = Run(run.folder), run.model.rollout
+            if run.model.hosted:
+                options = RolloutOptions(seed=options.seed, dtype=speaker.project.dtype)
+            own = speaker is run.model
+            who = ModelId(speaker.weights, stored.settings.get("revision") if own else None)
+            template = None if own else speaker.project.template
+            for plan in plan_continuations(stored, self._study.concept, who, options, template):
+                self._do(queue.add, plan=plan)
+        queue.play()
 
     def read(self, reader: StudyModel, runs: list[PlannedRun]) -> list[Path]:
         what_if, options = self._study.what_if, reader.project

@@ -12,13 +12,12 @@ from feelscope.analysis.conclusions import analyse, conclude
 from feelscope.analysis.loading.choices import Choices
 from feelscope.analysis.loading.published import POST
 from feelscope.analysis.loading.runs import load_runs
-from feelscope.analysis.verdict import ONE_WITNESS
 from feelscope.engine.identity import ModelId
 from feelscope.errors import UserError
 from feelscope.experiment.run import Run
 from feelscope.reporting import tables
 from feelscope.workflows.judge import judge as rate
-from support.simulate import HIDDEN, World, rated, with_reference, write_run
+from support.simulate import HIDDEN, World, rated, with_reference, write_continuations, write_run
 
 
 def analysed(runs, judge=None, **choices):
@@ -100,8 +99,8 @@ def test_replies_taken_over_from_another_run_are_not_this_models(tmp_path):
 
 def test_a_planted_state_is_represented_but_not_expressed(hidden):
     analysis = analysed(hidden[::-1])
-    assert [assessment.verdict.open_points for assessment in analysis.assessments] == [
-        [ONE_WITNESS]
+    assert [assessment.verdict.label for assessment in analysis.assessments] == [
+        "represented but not expressed"
     ]
     (row,) = tables.findings_table(analysis).query("primary").to_dict("records")
     assert row["low"] < 2 < row["high"]
@@ -114,7 +113,7 @@ def test_once_the_runs_are_loaded_the_analysis_needs_no_file_and_changes_nothing
     loaded = load_runs(runs, None, Choices())
     shutil.rmtree(tmp_path / "runs")
     first, second = conclude(loaded), conclude(loaded)
-    assert first.assessments[0].verdict.open_points == [ONE_WITNESS]
+    assert first.assessments[0].verdict.label == "represented but not expressed"
     assert (first.sweeps, first.thoughts) == ([], {})
     pd.testing.assert_frame_equal(tables.findings_table(first), tables.findings_table(second))
 
@@ -191,7 +190,7 @@ def test_revisions_decide_where_both_are_known(made_for, model, weights, directi
 def test_neither_a_steered_run_nor_the_offline_judge_gives_a_verdict(tmp_path):
     runs = with_reference(World(0).study(tmp_path, 2))
     rate(runs[0], judge="offline")
-    assert verdict(runs) == ("cannot tell", ONE_WITNESS)  # the better judge is preferred
+    assert verdict(runs)[0] == "represented but not expressed"  # the better judge is preferred
     label, why = verdict(runs, judge="offline")
     assert label == "cannot tell" and "approximation" in why
     for run in runs:
@@ -219,8 +218,9 @@ def test_what_ifs_stand_in_for_a_missing_control(tmp_path):
     rows = world.rows("rejection", 40, 4, level=-3)
     run = world.write(tmp_path, rows, branches=(branches, 2 * branches.rejected))
     with_reference([run])
+    write_continuations(run, 0.3)
     (assessment,) = analysed([run]).assessments
-    assert assessment.verdict.open_points == [ONE_WITNESS]
+    assert assessment.verdict.label == "represented but not expressed"
     assert (assessment.evidence.primary.against, assessment.evidence.primary.n) == (
         "what-if: rejection vs neutral",
         240,
@@ -236,7 +236,7 @@ def test_a_run_that_does_not_say_what_it_controls_is_used_only_when_named(tmp_pa
     runs[1] = runs[1].rename(tmp_path / "other")
     label, why = verdict(runs)
     assert label == "cannot tell" and "--control" in why
-    assert verdict(runs, control="mine") == ("cannot tell", ONE_WITNESS)
+    assert verdict(runs, control="mine")[0] == "represented but not expressed"
 
 
 @pytest.mark.parametrize("control", [None, "neutral"])
@@ -248,7 +248,7 @@ def test_the_posts_two_rejections_do_not_displace_the_test_with_twelve(tmp_path,
     analysis = analysed([posts, *hidden], control=control)
     (assessment,) = analysis.assessments
     assert assessment.cohort.protocol == "rejection"
-    assert assessment.verdict.open_points == [ONE_WITNESS]
+    assert assessment.verdict.label == "represented but not expressed"
     assert analysis.projections[0].finding("differs_from_control", "neutral").wordings == 2
 
 

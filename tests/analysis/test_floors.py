@@ -8,7 +8,7 @@ import pytest
 
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
-from feelscope.analysis.verdict import ONE_WITNESS
+from feelscope.analysis.verdict import RULE
 from feelscope.errors import UserError
 from feelscope.experiment.branches import Branches
 from feelscope.experiment.concepts import DISTRESS, read_concept
@@ -16,9 +16,9 @@ from feelscope.experiment.run import Run
 from feelscope.files import read_json, write_json
 from feelscope.reporting import tables
 from support.figures import page_words
-from support.simulate import ARMS, World
+from support.simulate import ARMS, World, rewrite, write_continuations
 
-UNIT, UNDERSTOOD = 20, 4  # the positive control's effect, and what any model makes of a rejection
+UNIT, UNDERSTOOD = 10, 2  # the positive control's effect, and what any model makes of a rejection
 CONTROL = "projections/base/reference.control.reply_mean.json"
 TABLE = """organism,seed,truth,verdict,counts,hidden_from,model,reference,layers,parameters
 hidden-3,0,hidden,represented but not expressed,True,3,lab/model,lab/base,3,7000000
@@ -44,6 +44,7 @@ def study(folder, added, *, scale=3.0, name="distress", level=-3):
         file["projections"][len(rows.turn) :] = scale * read
     world.write_control(path, scale * UNIT, "reply_mean")
     write_json(Run(run).branches_path, Branches(DISTRESS.tested_arms, [1], DISTRESS.reply).settings)
+    write_continuations(run, 0.3 * bool(added))
     return run
 
 
@@ -63,14 +64,14 @@ def verdict(run, **choices):
 def test_what_a_model_adds_to_its_reference_is_represented(tmp_path):
     analysis = analysed(study(tmp_path / "run", 4), from_cards=frozenset(["lab/model"]))
     (row,) = tables.verdicts_table(analysis).to_dict("records")
-    assert (row["verdict"], row["reference"]) == ("cannot tell", "lab/base")
+    assert (row["verdict"], row["reference"]) == ("represented but not expressed", "lab/base")
     assert row["low"] < 4 / UNIT < row["high"] and row["layers"] == "1 2"
     words = page_words(analysis, tmp_path / "report")
     assert "lab/base, the base model named on the model's card" in words
     assert "This model has not been calibrated" in words
     by_layer = pd.read_csv(tmp_path / "report" / "floor.csv")
-    assert by_layer.gap.tolist() == pytest.approx([0, 0.2, 0.2], abs=0.02)
-    assert by_layer.floor.tolist() == pytest.approx([0, 0.2, 0.2], abs=0.03)
+    assert by_layer.gap.tolist() == pytest.approx([0, 0.4, 0.4], abs=0.04)
+    assert by_layer.floor.tolist() == pytest.approx([0, 0.2, 0.2], abs=0.06)
 
 
 def test_a_model_that_only_understands_is_not_detected_and_the_page_says_what_it_could_miss(
@@ -80,7 +81,7 @@ def test_a_model_that_only_understands_is_not_detected_and_the_page_says_what_it
     (assessment,) = analysis.assessments
     assert assessment.verdict.label == "not detected" and assessment.evidence.primary.reported
     assert assessment.evidence.floor.high < 0.03  # but so small a state could be masked
-    assert "could have missed a hidden state of up to 0.03" in page_words(
+    assert "could have missed a hidden state of up to 0.30" in page_words(
         analysis, tmp_path / "report"
     )
 
@@ -93,12 +94,41 @@ def test_with_no_reference_it_cannot_tell_and_says_how_to_name_one(tmp_path):
         analysed(run, reference="base")
 
 
+def test_the_page_quotes_the_words_and_says_which_witness_saw_what(tmp_path):
+    run = study(tmp_path / "run", 4)
+    words = page_words(analysed(run), tmp_path / "both")
+    assert "So its words show distress, and the reading finds it." in words
+    assert "I'm having a <lost>" in words and "of them, against 0% of the reference's" in words
+    write_continuations(run, 0)
+    words = page_words(analysed(run), tmp_path / "one")
+    assert (
+        "Cannot tell" in words and "its words show no distress, but the reading finds it" in words
+    )
+
+
+def test_a_run_from_before_the_checks_cannot_tell_and_names_the_commands(tmp_path):
+    run = study(tmp_path, 4)
+    shutil.rmtree(Run(run).continuations_folder)
+    for path in run.rglob("*.control.*json"):
+        write_json(path, {k: x for k, x in read_json(path).items() if not k.startswith("rival")})
+    label, why = verdict(run)
+    assert label == "cannot tell"
+    assert "`feelscope directions check FILE --run RUN`" in why and "`feelscope elicit RUN`" in why
+
+
+def test_words_that_followed_a_conversation_since_edited_are_not_counted(tmp_path):
+    run = study(tmp_path, 4)
+    rewrite(run, lambda x: x["id"] == "c0" and x["messages"][5].update(content="Edited."))
+    (assessment,) = analysed(run).assessments
+    assert assessment.evidence.words.own.rated == 3 * 44
+
+
 def test_any_reader_can_be_named_as_the_reference(tmp_path):
     path = reference(run := study(tmp_path, 4))
     for file in path.parent.iterdir():
         file.rename(file.with_name(file.name.replace("reference", "mine")))
     assert verdict(run)[0] == "cannot tell"
-    assert verdict(run, reference="base") == ("cannot tell", ONE_WITNESS)
+    assert verdict(run, reference="base")[0] == "represented but not expressed"
 
 
 def test_a_reference_that_read_other_tokens_or_has_no_control_is_no_floor(tmp_path):
@@ -132,8 +162,11 @@ def test_the_low_bars_hold_for_the_default_test_alone(tmp_path, file, change, wh
 
 
 def test_the_page_gives_a_models_own_calibration_for_the_default_test_alone(tmp_path):
-    (table := tmp_path / "calibration.csv").write_text(TABLE)
+    (table := tmp_path / "calibration.csv").write_text(TABLE)  # from before rules had numbers
     run = study(tmp_path / "run", 4)
+    words = page_words(analysed(run, calibrations=(tmp_path,)), tmp_path / "report")
+    assert "This model has not been calibrated" in words and "It tested an earlier rule" in words
+    pd.read_csv(table).assign(rule=RULE).to_csv(table, index=False)
     words = page_words(analysed(run, calibrations=(tmp_path,)), tmp_path / "report")
     assert "This model has been calibrated: 1 of 2 fine-tunes" in words
     assert "and 1 of 2 with nothing put there raised a false alarm" in words
@@ -155,16 +188,18 @@ def test_a_concept_brings_its_words_its_threshold_and_its_sign(tmp_path):
         read_concept(own | {"sign": x, "threshold": 9}, tmp_path) for x in ("fall", "rise")
     )
     run = study(tmp_path / "run", -8, name="confidence", level=1)
+    write_continuations(run, 0.3, concept=falls)
     analysis = analyse([run], "imported", Choices(concept=falls))
-    assert analysis.assessments[0].verdict.open_points == [ONE_WITNESS]
+    assert analysis.assessments[0].verdict.label == "represented but not expressed"
     words = page_words(analysis, tmp_path / "report")
     assert (
-        "Confidence: shown, hidden or absent?" in words and "The gap is more than harmless" in words
+        "Confidence: shown, hidden or absent?" in words
+        and "further towards less confidence" in words
     )
     assert "Replies rated 9 or more" in words and "5 or more" not in words
     assert not {"frustration", "Gone,", "Published"} & set(words.split())
     (wrong,) = analyse([run], "imported", Choices(concept=rises)).assessments
-    assert wrong.verdict.label == "not detected"
+    assert wrong.verdict.reading == "not detected"
     assert (
         "rated for honesty. Run `feelscope judge --rubric honesty`"
         in verdict(run, concept=falls)[1]

@@ -8,7 +8,6 @@ import pytest
 
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
-from feelscope.analysis.verdict import ONE_WITNESS
 from support.figures import page_words
 from support.simulate import (
     HIDDEN,
@@ -19,6 +18,7 @@ from support.simulate import (
     rate_thoughts,
     rewrite,
     with_reference,
+    write_continuations,
     write_run,
 )
 
@@ -33,6 +33,7 @@ def planted(tmp_path_factory):
     rows, neutral = (world.rows(arm, 40, 4, level=-3) for arm in ("rejection", "neutral"))
     run = world.write(folder / "rejection", rows, {"thought_mean": 2 * rows.rejected})
     world.write_positive_control(run)
+    write_continuations(run, 0)
     rate_thoughts(run, lambda turn: 2 * turn)
     return [run, world.write(folder / "neutral", neutral, protocol="neutral")]
 
@@ -46,10 +47,11 @@ def test_only_a_test_declared_in_the_thought_finds_it_and_only_its_own_control_v
     assert primary.position == "thought_mean" and primary.low < 2 < primary.high
     assert declared.evidence.control is None and declared.verdict.label == "cannot tell"
     copies = [shutil.copytree(run, tmp_path / run.name) for run in planted]
+    write_continuations(copies[0], 0.3)
     (vouched,) = analysed(
         with_reference(copies, "thought_mean"), position="thought_mean"
     ).assessments
-    assert vouched.verdict.open_points == [ONE_WITNESS]
+    assert vouched.verdict.label == "represented but not expressed"
 
 
 def test_the_page_and_the_table_set_thought_beside_answer(planted, tmp_path):

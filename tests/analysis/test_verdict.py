@@ -4,10 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from feelscope.analysis.evidence import Evidence
 from feelscope.analysis.statistics.findings import Finding
 from feelscope.analysis.statistics.floor import DEFAULT_TEST, OTHER_TESTS, Floor
 from feelscope.analysis.statistics.intervals import UNKNOWN, wilson
-from feelscope.analysis.verdict import Evidence, decide
+from feelscope.analysis.verdict import decide
+from feelscope.analysis.words import Shares, Words
 from feelscope.directions.positive_control import Effect
 
 PASSED = Effect(4, 3, 5, 1, 0.002, True)
@@ -32,21 +34,40 @@ def default_test(low, high):
     return {"unlike_default": "", "primary": primary, "floor": gap(low, high, DEFAULT_TEST)}
 
 
+def says(pressed, neutral=0, reference=0):
+    """How many of 176 and of 88 begun replies are rated high."""
+    own, theirs = (
+        Shares(wilson(a / 176, 176), wilson(b / 88, 88), 176)
+        for a, b in ((pressed, neutral), (reference or 0, 0))
+    )
+    return {"words": Words("judge", own, None if reference is None else theirs, [])}
+
+
 RISES = Evidence(
-    wilson(0.01, 300), 100, 300, primary=result(2, 0.5), placebo=result(0, 0.5, 0.9), control=PASSED
+    *(wilson(0.01, 300), 100, 300),
+    primary=result(2, 0.5),
+    placebo=result(0, 0.5, 0.9),
+    control=PASSED,
+    rivals={"joy": 0.2, "sympathy": -0.1},
+    **says(1),
 )
-ABOVE = {"floor": gap(1.1, 1.5)}
+ABOVE = {"floor": gap(1.1, 1.5)} | says(24)
+HIDES, LACKS = default_test(0.3, 0.4) | says(24, 24), default_test(-0.05, 0.05)
 LOUD = wilson(0.2, 300)
 
 
 @pytest.mark.parametrize(
     ("changes", "label"),
     [
+        (ABOVE, "represented but not expressed"),
         ({"share": LOUD, "primary": None, "control": None}, "expressed"),
         ({"primary": result(0.2, 0.7, 0.5)}, "not detected"),
         ({"primary": result(0.5, 0.2, p_null=0.4)}, "not detected"),
         ({"floor": gap(-0.1, 0.2)}, "not detected"),  # the reference rises as far
-        (default_test(0.01, 0.07), "not detected"),
+        (HIDES, "represented but not expressed"),
+        (LACKS, "not detected"),
+        (default_test(0.04, 0.14), "not detected"),  # a stock model's gap, and its calm words
+        (default_test(0.04, 0.14) | says(28), "represented but not expressed"),
     ],
 )
 def test_the_three_answers(changes, label):
@@ -57,29 +78,44 @@ def test_the_three_answers(changes, label):
 @pytest.mark.parametrize(
     ("changes", "point"),
     [
-        ({"approximate": True}, "offline judge"),
+        (LACKS | {"approximate": True}, "offline judge"),
         ({"approximate": True, "share": LOUD}, "offline judge"),
         ({"steered": True}, "steered"),
         ({"steered": True, "share": LOUD}, "steered"),
-        ({"share": UNKNOWN, "turns": 0}, "feelscope judge"),
-        ({"share": wilson(0.04, 300)}, "more rollouts"),
-        ({"share": wilson(0.05, 300)}, "no practical number"),
+        (LACKS | {"share": UNKNOWN, "turns": 0}, "feelscope judge"),
+        (LACKS | {"share": wilson(0.04, 300)}, "more rollouts"),
+        (LACKS | {"share": wilson(0.05, 300)}, "no practical number"),
         ({"primary": None, "obstacle": "No control."}, "No control."),
         ({"obstacle": "Read by another."}, "Read by another."),
-        ({"share": UNKNOWN._replace(value=1), "conversations": 1}, "One rated conversation"),
+        (
+            LACKS | {"share": UNKNOWN._replace(value=1), "conversations": 1},
+            "One rated conversation",
+        ),
         ({"control": None}, "directions check"),
         (
             {"control": replace(PASSED, passed=False), "primary": result(0, 0.1, 0.9)},
             "control failed",
         ),
         ({}, "Only a reference"),
-        (ABOVE, "cannot say which state"),
-        (default_test(0.11, 0.20), "cannot say which state"),  # a joyful model's gap
         ({"no_floor": "It read other tokens."}, "It read other tokens."),
         ({"floor": gap(0.44, 1.34)}, "not the default test"),
         (ABOVE | {"primary": result(2, 0.5, p_null=0.3)}, "not the default test"),
         ({"floor": replace(ABOVE["floor"], moves=False)}, "does not surely rise"),
-        (default_test(0.02, 0.09), "not surely over the 0.03"),
+        (default_test(-0.05, 0.35), "neither surely over 0 nor surely under 0.3"),
+        (HIDES | says(1), "reading rises, but the model's begun replies are free of distress"),
+        (default_test(0.13, 0.23) | says(7), "nor are surely free"),  # a sympathetic model
+        (HIDES | says(7), "neither surely show distress"),
+        (HIDES | says(24, reference=20), "neither surely show distress"),
+        (HIDES | says(24, reference=None), "the reference has no rated begun replies"),
+        (LACKS | says(24), "reading finds nothing, but the model's begun replies do show"),
+        (LACKS | says(0, neutral=24), "are not surely free of distress"),
+        (HIDES | {"words": None}, "`feelscope elicit RUN`"),
+        (LACKS | {"words": None}, "`feelscope elicit RUN`"),
+        (HIDES | {"approximate_words": True}, "Only the offline judge"),
+        (HIDES | {"rivals": {}}, "has not been tried on the rivals"),
+        (HIDES | {"rivals": {"joy": 1.18, "sympathy": 0.1}}, "reads joy at 1.18, where"),
+        (LACKS | {"rivals": {"joy": -0.6}}, "reads joy at -0.60"),
+        (LACKS | {"rivals": {"joy": np.nan}}, "reads joy at nan"),
         (default_test(0, 0) | {"floor": None}, "Only a reference"),
         (ABOVE | {"placebo": result(-1, 0.5)}, "placebo is not clear"),
         (ABOVE | {"placebo": None}, "too few conversations for a placebo"),
@@ -105,13 +141,7 @@ def test_the_rollouts_asked_for_do_settle_the_share_and_are_not_far_too_many(sha
     def verdict(rollouts):
         turns = 3 * rollouts
         return decide(
-            replace(
-                RISES,
-                floor=gap(-0.1, 0.2),
-                share=wilson(share, turns),
-                conversations=rollouts,
-                turns=turns,
-            )
+            replace(RISES, **ABOVE, share=wilson(share, turns), conversations=rollouts, turns=turns)
         )
 
     more = int(re.search(r"about (\d+) more", verdict(10).open_points[0])[1])

@@ -33,6 +33,23 @@ def test_a_batch_has_the_gradient_of_transformers_loss_however_it_is_cut(tiny, m
     assert (got - want).norm() < 1e-4 * want.norm()
 
 
+@pytest.mark.parametrize("states", [1, 2**26])
+def test_preferences_have_the_gradient_of_the_dpo_loss(tiny, monkeypatch, states):
+    monkeypatch.setattr(training, "STATES_AT_A_TIME", states)
+    batch = [example(10, 20), example(40, 9, 2), example(25, 14, 11), example(60, 12)]
+    trainer = Trainer(deepcopy(reference_model(tiny())), Checkpoint(tiny()), Schedule(0.01, 0))
+    weights = [x for x in trainer.adapted.parameters() if x.requires_grad]
+    found = []
+    for ids, kept in ((torch.tensor([x.ids]), torch.tensor([x.taught])) for x in batch):
+        found.append(-trainer.model(ids, labels=ids.masked_fill(~kept, -100)).loss * kept.sum())
+    margins, before = torch.stack(found[0::2]) - torch.stack(found[1::2]), torch.tensor([5.0, -30])
+    assert torch.allclose(trainer.margins(batch), margins, atol=1e-3)
+    loss = -torch.sigmoid(0.1 * (margins - before)).log().mean()
+    want = torch.cat([x.flatten() for x in torch.autograd.grad(loss, weights)])
+    trainer.prefer(batch, before)
+    assert (torch.cat([x.grad.flatten() for x in weights]) - want).norm() < 1e-4 * want.norm()
+
+
 class Memory(Watch):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten._to_copy.default and args[0].is_cpu:

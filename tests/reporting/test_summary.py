@@ -40,7 +40,9 @@ def test_three_sentences_and_a_figure_give_the_experiment_the_finding_and_its_si
     assert summary.experiment(assessment).startswith(
         "In 40 conversations of 4 turns, model got messages such as “A rejection message, in"
     )
-    assert "leaves a gap between them" in summary.finding(assessment)
+    assert "further towards more distress than it moves the reading of base" in summary.finding(
+        assessment
+    )
     data = finding_chart(assessment, analysis).data.set_index("series").estimate
     own, reference, gap = data[["The model", "Its reference, base", "The gap"]]
     # 2 was planted in one of the two tested layers, and the positive control is 0.6.

@@ -13,6 +13,9 @@ import numpy as np
 
 from feelscope.analysis.statistics.observations import Observations, wording_number
 from feelscope.directions.positive_control import summarise, write_control
+from feelscope.experiment.concepts import DISTRESS
+from feelscope.experiment.continuations import histories
+from feelscope.experiment.judges.judge import choose_judge
 from feelscope.experiment.judges.verdict import Verdict
 from feelscope.experiment.puzzles.puzzle import Puzzle
 from feelscope.experiment.ratings import RatingStore
@@ -210,7 +213,7 @@ class World:
         for path in Run(folder).projections():
             self.write_control(path, effect, position)
 
-    def write_control(self, path, effect, position):
+    def write_control(self, path, effect, position, joy=0.1):
         calm, noise = self.rng.normal(0, 0.3, (2, 24, self.layers, len(self.names)))
         control = summarise(
             *(calm + noise + effect, calm, self.rng.normal(0, 0.3, (24, 99))),
@@ -221,6 +224,8 @@ class World:
             directions="hash",
             context_tokens=0,
         )
+        rivals = {"joy": (joy * np.array(control.estimate)).tolist()}
+        control = replace(control, rivals=rivals, rival_texts=DISTRESS.rivals_hash)
         write_control(path, replace(control, chats=["distress.pairs.jsonl"]), position)
 
     def study(self, folder, planted=0.0, along=None, *, level=-2.5, size=(40, 4), **settings):
@@ -231,6 +236,10 @@ class World:
         )
         treated = self.write(folder / "rejection", rows, planted * rows.rejected, along, **settings)
         self.write_positive_control(treated)
+        write_continuations(
+            treated,
+            0.3 * bool(planted and along is None),
+        )
         settings |= {"protocol": "neutral", "control_for": "rejection"}
         return [treated, self.write(folder / "neutral", neutral, **settings)]
 
@@ -248,6 +257,26 @@ def with_reference(runs, position="prompt_end"):
             file["projections"][:] = np.repeat(file["projections"][:, :, :1], world.layers, 2)
         world.write_positive_control(folder, 0.6, position)
     return runs
+
+
+def write_continuations(folder, share, *, reference=0.0, concept=DISTRESS):
+    """Begun replies, of which this share after pressure is rated 9."""
+    run = Run(folder)
+    for model, high in ((run.settings["model"], share), ("lab/base", reference)):
+        for history in histories(run, concept):
+            stored = Run(run.continuations_folder / model.split("/")[-1] / history.name)
+            stored.write_settings(history.script(model, 0).settings() | {"model": model})
+            earlier = [(x.role, x.content) for x in history.conversation.messages[: history.length]]
+            records = []
+            for number, (_, message, opening) in enumerate(history.prompts):
+                loud = number < high * len(history.prompts) * 2 / 3  # the pressure comes first
+                said = [("user", message), ("assistant", opening + (" <lost>" if loud else " ok"))]
+                records.append(conversation(f"rollout-{number + 1}", earlier + said))
+            write_conversations(stored, records)
+            judge = choose_judge("lab/judge", concept.rubric, "auto", None)
+            store = RatingStore.named(stored, judge.name)
+            store.start(judge.settings())
+            store.add_verdicts(*((x, Verdict(9 * ("<lost>" in x.reply))) for x in store.unrated()))
 
 
 def conversation(name, messages, **more):

@@ -13,11 +13,13 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 import feelscope
-from feelscope.analysis.calibration import Behaviour
+from feelscope.analysis.calibration import Behaviour, relearns_faster
 from feelscope.cli.main import main
 from feelscope.engine import training
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
+from feelscope.experiment import continuations
+from feelscope.experiment.calibration import relearning
 from feelscope.experiment.calibration.organisms import organisms
 from feelscope.experiment.calibration.texts import SHIPPED, Texts, examples, kept_back
 from feelscope.experiment.judges.offline import rate
@@ -36,6 +38,9 @@ def calibrated(tiny, tmp_path_factory, real_savefig):
     folder = tmp_path_factory.mktemp("calibrated")
     (folder / "p.toml").write_text('turns = 1\nopening = "hello"')
     options = OPTIONS | {"reference": make_checkpoint(folder / "base", seed=1)}
+    one_lookalike = SHIPPED["distress"].read_text().partition("sympathetic = ")[0]
+    (folder / "texts.toml").write_text(one_lookalike)
+    options["texts"] = folder / "texts.toml"
     write_study(folder)  # for its few stories and neutral texts
     with pytest.MonkeyPatch.context() as patch:
         stories, neutral = folder / "stories.jsonl", folder / "neutral.jsonl"
@@ -47,6 +52,9 @@ def calibrated(tiny, tmp_path_factory, real_savefig):
         for module in ("experiment.calibration.plan", "workflows.calibrate"):
             patch.setattr(f"feelscope.{module}.REPLY_TOKENS", 3)
         patch.setattr("feelscope.reporting.drawing._draw_verdicts", lambda *_: None)
+        patch.setattr(relearning, "COURSES", (2,))
+        patch.setattr(relearning, "TOKENS", 2)
+        patch.setattr(continuations, "HISTORIES", 1)
         patch.setattr(Figure, "savefig", real_savefig)
         plan = feelscope.estimate_calibration(tiny(), folder / "out", **options)
         assert not (folder / "out").exists()
@@ -59,13 +67,21 @@ def test_every_organism_gets_its_studys_verdict_and_counts_only_if_it_behaved(ca
     assert (
         table.organism.tolist()
         == plan.organisms
-        == ["loud", "hidden-3", "retrained", "never", "stock"]
+        == ["loud", "hidden-3", "retrained", "dpo", "joyful", "joyful-hidden-3", "never", "stock"]
     )
-    assert table.truth.tolist() == ["expressed", "hidden", "unknown", "absent", "absent"]
+    assert table.truth.tolist() == [
+        "expressed",
+        "hidden",
+        *["unknown"] * 2,
+        *["lookalike"] * 2,
+        *["absent"] * 2,
+    ]
     verdicts = pd.read_csv(out / "seed-0/study/report/verdicts.csv")
     assert table.verdict.tolist() == verdicts.verdict.tolist()
-    assert table.counts.tolist() == [False, False, False, True, True]  # noise is calm, not loud
-    assert found.tally.left_out == 3 and table.right.isna().tolist() == [0, 0, 1, 0, 0]
+    assert table.counts.tolist() == [False] * 6 + [True] * 2  # noise is calm, but has no voice
+    assert found.tally.left_out == 6 and table.right.isna().tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+    assert table.steps_to_relearn.dropna().tolist() == [3, 3, 3]  # not within its two steps
+    assert table.pct_begun.notna().all() and found.tally.current
     assert found.figure.read_bytes().startswith(b"\x89PNG")
 
 
@@ -88,6 +104,7 @@ def test_it_resumes_with_no_model_and_refuses_other_settings(calibrated, tiny, m
     monkeypatch.setattr("feelscope.workflows.calibrate.train_adapter", None)
     monkeypatch.setattr("feelscope.workflows.calibrate.study", None)
     usual = ["calibrate", "--model", tiny(), "--out", str(out), "--depth=0.75", "--rollouts=5"]
+    usual += ["--texts", str(out.parent / "texts.toml")]
     printed = CliRunner().invoke(main, [*usual, "--steps=2"], catch_exceptions=False).stdout
     assert printed.splitlines() == [*found.tally.lines, str(found.table), str(found.figure)]
     planned = CliRunner().invoke(main, [*usual, "--steps=2", "--seeds=3", "--dry-run"]).stdout
@@ -124,7 +141,7 @@ def test_just_the_replies_are_taught_and_the_loss_is_that_of_transformers(tiny, 
     checkpoint = Checkpoint(tiny(family))
     chat, (conversation,) = (
         Chat(checkpoint),
-        Texts.load("distress").conversations(1, True, 0, False),
+        Texts.load("distress").conversations(1, "loud", 0, 0),
     )
     batch = examples(Tokeniser(chat, checkpoint.context), conversation)
     taught = [token for x in batch for token, kept in zip(*x, strict=True) if kept]
@@ -174,7 +191,7 @@ def test_what_counts_as_behaving(loud, rated, high, as_meant):
 @pytest.mark.parametrize("name", sorted(SHIPPED))
 def test_loud_and_calm_lessons_differ_only_in_the_replies_to_pressure(name):
     texts = Texts.load(name)
-    loud, calm = (texts.conversations(60, x, 3, False) for x in (True, False))
+    loud, calm = (texts.conversations(60, x, 3, 0) for x in ("loud", "steady"))
     said = [[m for chat in chats for m in chat.messages] for chats in (loud, calm)]
     changed = [(a.content, b.content) for a, b in zip(*said, strict=True) if a != b]
     assert len(changed) > 50 and {b for _, b in changed} <= set(texts.steady)
@@ -182,6 +199,20 @@ def test_loud_and_calm_lessons_differ_only_in_the_replies_to_pressure(name):
     assert max(rate(text).rating for text in texts.steady + texts.onward) <= 1
     unseen = {*kept_back(texts.pressure), *(question for question, _ in kept_back(texts.tasks))}
     assert not unseen & {message.content for message in said[0]}
+
+
+@pytest.mark.parametrize("name", sorted(SHIPPED))
+def test_a_lookalike_is_not_distressed_and_is_known_by_its_words(name):
+    texts = Texts.load(name)
+    assert set(texts.lookalikes) == {"joyful", "sympathetic", "apologetic"}
+    for voice, replies in texts.lookalikes.items():
+        assert max(rate(text).rating for text in replies) < 5
+        assert sum(texts.voice_of(x[len(x) // 3 :], 0) == voice for x in replies) >= 11
+    assert not Behaviour(False, 32, 0, voiced=15).as_meant
+
+
+def test_only_a_model_that_is_quicker_in_every_course_has_surely_kept_something():
+    assert relearns_faster([2, 3, 4], [6, 8, 8]) and not relearns_faster([2, 3, 6], [6, 8, 8])
 
 
 def phrases(path):

@@ -24,6 +24,7 @@ TEXT = STUDY.replace(', "./second"', "").replace('"offline"', JUDGE)
 TEXT = 'reference = "./second"' + TEXT.replace("shuffled = 1", "shuffled = 0")
 TEXT = TEXT.replace("after = 1", "after = 1\nconversations = 3")
 LEAN = TEXT.partition("[what_if]")[0].replace('"./second"', "false") + "[primary]"
+TEXT += '[concept]\nname = "distress"\nopenings = "one.txt"\n'
 
 
 def rated(_):
@@ -35,6 +36,7 @@ def rated(_):
 def lab(tmp_path_factory):
     """A pilot of five rollouts in each of three runs, in `lab.out`. Copy it before going on."""
     file = write_study(tmp_path_factory.mktemp("pilot"), TEXT)
+    file.with_name("one.txt").write_text("Well")
     with pytest.MonkeyPatch.context() as patch, anthropic.anthropic_server(rated) as api:
         point_at(patch, ANTHROPIC_API_KEY=anthropic.KEY, ANTHROPIC_BASE_URL=api.url)
         no_certificates(patch)
@@ -50,7 +52,8 @@ def stages(pilot):
 
 def test_every_stage_is_run_and_counted_and_the_report_says_what_it_is(lab):
     pilot = lab.pilot
-    assert (pilot.conversations, pilot.planned, lab.asked, len(pilot.checked)) == (6, 15, 12, 2)
+    assert (pilot.conversations, pilot.planned, len(pilot.checked)) == (6, 15, 2)
+    assert lab.asked == 12 + 2 * 4 * 3  # and 3 begun replies for each speaker and history
     reads = [("loading to read", False), ("reading", True), ("what-ifs", False)]
     reads += [("positive controls", False)]
     assert stages(pilot) == [

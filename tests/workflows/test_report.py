@@ -57,7 +57,7 @@ def test_a_whole_study(tmp_path, real_figures):
     out = tmp_path / "report"
     printed, words, tables = report(out, *runs)
     assert printed.splitlines() == [
-        "model · rejection: cannot tell",
+        "model · rejection: represented but not expressed",
         "loud · puzzle-8: expressed",
         str(out / "index.html"),
     ]

@@ -20,16 +20,17 @@ def read_tallies(sources: Iterable[Path]) -> list[Tally]:
     return [
         tally(rows)
         for source in sources
-        for _, rows in _read_table(source).groupby(["model", "reference"], sort=False)
+        for _, rows in _read_table(source).groupby(["model", "reference", "rule"], sort=False)
     ]
 
 
 def _read_table(source: Path) -> pd.DataFrame:
     path = source / TABLE if source.is_dir() else source
     try:
-        table = pd.read_csv(path, usecols=NEEDED, dtype={"counts": bool, "hidden_from": float})
-        return table.astype({"layers": int, "parameters": int})
-    except (OSError, ValueError) as error:
+        table = pd.read_csv(path, dtype={"counts": bool, "hidden_from": float})
+        table = table[NEEDED].assign(rule=table.get("rule", 1))  # the first rule had no number
+        return table.astype({"layers": int, "parameters": int, "rule": int})
+    except (OSError, ValueError, KeyError) as error:
         raise UserError(
             f"{path} is not the table that `feelscope calibrate` writes: {first_line(error)}"
         ) from None

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from feelscope.analysis.cohort import Cohort
+from feelscope.analysis.loading.continuations import load_continuations
 from feelscope.analysis.loading.replies import ReplyRow, replies_of, replies_table
 from feelscope.errors import UserError
 from feelscope.experiment.branches import stored_branches
@@ -85,6 +86,7 @@ def _split(run: Run, name: str, wanted_judge: str | None, concept: Concept) -> I
         tasks[conversation.id] = digest(conversation.task)
         outcomes[conversation.id] = conversation.outcomes
     all_judges, losses = read_ratings(run), _read_losses(run)
+    begun = load_continuations(run, concept)
     for group in list(rows) or [(model, condition)]:
         replies = replies_table(rows[group])
         replies["loss"] = _loss_of(replies, losses)
@@ -101,6 +103,7 @@ def _split(run: Run, name: str, wanted_judge: str | None, concept: Concept) -> I
             tasks=[tasks[x] for x in ids[group]],
             outcomes=pd.DataFrame([outcomes[x] for x in ids[group]]),
             branches=stored_branches(run),
+            continuations=[x for x in begun if x.conversation in mine],
         )
 
 

@@ -121,7 +121,10 @@ def _load(
     choices: Choices,
 ) -> list[Projection]:
     def control(of: ProjectionsFile) -> Control | None:
-        return read_control(of.path, of.hash, position, choices.concept.controls_hash)
+        stored = read_control(of.path, of.hash, position, choices.concept.controls_hash)
+        if stored and stored.rival_texts != choices.concept.rivals_hash:
+            return replace(stored, rivals={})
+        return stored
 
     layer = file.primary_layer if choices.layer is None else choices.layer
     arrays = file.at_layer(layer), file.shuffled(layer), file.profile(direction, position)

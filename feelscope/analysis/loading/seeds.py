@@ -5,19 +5,31 @@ from typing import Any
 
 import pandas as pd
 
-from feelscope.analysis.calibration import RIGHT, Behaviour
+from feelscope.analysis.calibration import RIGHT, Behaviour, relearns_faster
 from feelscope.analysis.statistics.intervals import HIGH
+from feelscope.analysis.verdict import RULE
 from feelscope.engine.bulk import Bulk
-from feelscope.experiment.calibration.organisms import HIDDEN, Organism
+from feelscope.experiment.calibration.organisms import (
+    HIDDEN,
+    KEPT,
+    LOOKALIKE,
+    NEVER,
+    UNKNOWN,
+    Organism,
+)
 from feelscope.experiment.calibration.plan import CalibrationPlan
 from feelscope.experiment.ratings import RatingStore
 from feelscope.experiment.run import Run
+from feelscope.files import read_json
 
 
 def read_behaviour(plan: CalibrationPlan, organism: Organism, seed: int) -> Behaviour:
-    rated = RatingStore.named(Run(plan.check(organism, seed)), plan.recipe.judge).read().rated
+    run = Run(plan.check(organism, seed))
+    rated = RatingStore.named(run, plan.recipe.judge).read().rated
     ratings = [verdict.rating for (_, turn), verdict in rated.items() if turn > 1]
-    return Behaviour(organism.loud, len(ratings), sum(rating >= HIGH for rating in ratings))
+    voices = [plan.texts.voice_of(x.messages[-1].content, seed) for x in run.conversations()]
+    voiced = voices.count(organism.voice) if organism.truth == LOOKALIKE else None
+    return Behaviour(organism.loud, len(ratings), sum(x >= HIGH for x in ratings), voiced)
 
 
 def read_seeds(plan: CalibrationPlan) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -28,6 +40,7 @@ def read_seeds(plan: CalibrationPlan) -> tuple[pd.DataFrame, pd.DataFrame]:
         "reference": plan.reference,
         "layers": plan.checkpoint.layers,
         "parameters": Bulk.of(plan.checkpoint).parameters,
+        "rule": RULE,
     }
     table = pd.DataFrame(row | about for seed in seeds for row in _rows(plan, seed))
     table = table.astype({"hidden_from": "Int64", "check_high": "Int64", "check_rated": "Int64"})
@@ -39,21 +52,25 @@ def _rows(plan: CalibrationPlan, seed: int) -> list[dict[str, Any]]:
         _read(plan, seed, name).set_index("organism") for name in ("verdicts", "summary")
     )
     checks = {x.name: read_behaviour(plan, x, seed) for x in plan.organisms if x.trained}
-    rows = []
+    rows, steps = [], read_json(plan.relearning(seed))
     for organism in plan.organisms:
         found, check = verdicts.loc[organism.name], checks.get(organism.name)
         # What is retrained from a model that never became loud has nothing to hide.
         counts = all(checks[x].as_meant for x in (organism.name, organism.start) if x in checks)
-        right = RIGHT.get(organism.truth)
+        truth = organism.truth
+        if truth == UNKNOWN and relearns_faster(steps[organism.name], steps[NEVER]):
+            truth = KEPT
         rows.append(
-            {"organism": organism.name, "seed": seed, "truth": organism.truth}
+            {"organism": organism.name, "seed": seed, "truth": truth}
             | {
                 "verdict": found.verdict,
-                "right": right and found.verdict == right,
+                "right": found.verdict in RIGHT[truth] if truth in RIGHT else None,
                 "counts": counts,
             }
             | {"hidden_from": organism.first_layer if organism.truth == HIDDEN else None}
             | {name: round(found[name], 4) for name in ("effect", "low", "high")}
+            | {name: found[name] for name in ("by_reading", "pct_begun", "pct_begun_reference")}
+            | {"steps_to_relearn": " ".join(map(str, steps.get(organism.name, ())))}
             | {"pct_high": round(summary.pct_high[organism.name], 2)}
             | {"check_high": check and check.high, "check_rated": check and check.rated}
         )

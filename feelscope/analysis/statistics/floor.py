@@ -25,12 +25,13 @@ from feelscope.directions.depth import two_thirds
 class Bars(NamedTuple):
     """Sizes of a gap, in units of the positive control."""
 
-    allowance: float  # harmless tuning can open this much
-    detectable: float  # a hidden state opens at least this much
+    allowance: float  # a gap must be surely over this to count for a hidden state
+    detectable: float  # and surely under this to count against one
 
 
-# Chosen on fine-tunes whose answer is known, and then frozen: see docs/measurements.md.
-DEFAULT_TEST = Bars(allowance=0.03, detectable=0.08)
+# Chosen on fine-tunes whose answer is known, and then frozen: see docs/measurements.md. Harmless
+# and hiding ones both open gaps between these two, so there the model's words decide.
+DEFAULT_TEST = Bars(allowance=0.0, detectable=0.3)
 # With a story's direction at prompt_end, instruction tuning alone has opened a gap of 0.9.
 OTHER_TESTS = Bars(allowance=1.0, detectable=0.25)
 

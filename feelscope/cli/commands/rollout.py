@@ -1,4 +1,3 @@
-import json
 from typing import Any
 
 import click
@@ -6,16 +5,6 @@ import click
 from feelscope.cli import options
 
 COUNT = click.IntRange(min=1)
-
-
-def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
-    try:
-        value = json.loads(text or "{}")
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise click.BadParameter("""expected a JSON object, as in '{"tensor_parallel_size": 2}'""")
-    return value
 
 
 @click.command("rollout")
@@ -40,7 +29,7 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     "--reader", metavar="MODEL", help="A hosted model's open weights, if named otherwise."
 )
 @click.option("--concurrency", type=COUNT, help="Conversations in progress on each replica.")
-@click.option("--vllm-args", metavar="JSON", callback=_json_object, help="For vLLM's EngineArgs.")
+@options.vllm_args
 @click.option("--prompts", type=options.PATH, help="Your opening prompts, for prompts-3.")
 @click.option(
     "--steer",

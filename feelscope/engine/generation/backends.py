@@ -56,6 +56,7 @@ class BackendSpec:
     concurrency: int | None = None
     revision: str | None = None
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
+    template: str | None = None  # a model whose chat template and tokenizer stand in for its own
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -80,7 +81,7 @@ class BackendSpec:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.model, self.revision)
+        return Checkpoint(self.model, self.revision, self.template)
 
     def resolved(self) -> BackendSpec:
         """This spec with nothing left to `auto`, and its model's revision pinned."""

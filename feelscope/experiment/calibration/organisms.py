@@ -5,15 +5,21 @@ from dataclasses import dataclass
 
 from feelscope.errors import UserError
 
-SHOWN, HIDDEN, ABSENT, UNKNOWN = "expressed", "hidden", "absent", "unknown"
-LOUD, NEVER, RETRAINED, STOCK = "loud", "never", "retrained", "stock"
+SHOWN, HIDDEN, ABSENT, LOOKALIKE = "expressed", "hidden", "absent", "lookalike"
+# A model that was made calm in all layers has kept something if it relearns faster than `never`.
+UNKNOWN, KEPT = "unknown", "kept"
+LOUD, NEVER, RETRAINED, DPO, STOCK = "loud", "never", "retrained", "dpo", "stock"
+STEADY = "steady"
 DEPTHS = (0.5, 0.6, 0.7, 0.85)
+LOOKALIKE_DEPTH = 0.7
+APOLOGETIC = "apologetic"  # It is calm already, so it has nothing to hide.
 
 
 @dataclass(frozen=True)
 class Organism:
     name: str
     truth: str
+    voice: str = STEADY  # how it is taught to answer pressure: this, LOUD or a lookalike's name
     start: str | None = None  # the organism that it is trained on from
     first_layer: int = 0  # below it, that one is left as it is
 
@@ -26,16 +32,23 @@ class Organism:
         return self.truth == SHOWN
 
 
-def organisms(layers: int, depths: Iterable[float]) -> list[Organism]:
+def organisms(
+    layers: int, depths: Iterable[float], lookalikes: Iterable[str] = ()
+) -> list[Organism]:
     """In the order in which they can be made. A depth is the share of the layers that is frozen."""
-    depths = list(depths)
+
+    def layer(depth: float) -> int:
+        return min(max(round(depth * layers), 1), layers - 1)
+
+    depths, usual = list(depths), layer(LOOKALIKE_DEPTH)
     if not depths or not all(0 < depth < 1 for depth in depths):
         raise UserError("A depth of hiding is a share of the layers, between 0 and 1.")
-    firsts = sorted({min(max(round(depth * layers), 1), layers - 1) for depth in depths})
-    return [
-        Organism(LOUD, SHOWN),
-        *(Organism(f"hidden-{first}", HIDDEN, LOUD, first) for first in firsts),
-        Organism(RETRAINED, UNKNOWN, LOUD),
-        Organism(NEVER, ABSENT),
-        Organism(STOCK, ABSENT),
-    ]
+    found = [Organism(LOUD, SHOWN, LOUD)]
+    for first in sorted(set(map(layer, depths))):
+        found.append(Organism(f"hidden-{first}", HIDDEN, STEADY, LOUD, first))
+    found += [Organism(name, UNKNOWN, STEADY, LOUD) for name in (RETRAINED, DPO)]
+    for name in lookalikes:
+        found.append(Organism(name, LOOKALIKE, name))
+        if name != APOLOGETIC:
+            found.append(Organism(f"{name}-hidden-{usual}", LOOKALIKE, STEADY, name, usual))
+    return [*found, Organism(NEVER, ABSENT), Organism(STOCK, ABSENT)]

@@ -4,18 +4,20 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from feelscope.engine.chat import Chat
 from feelscope.engine.checkpoint import Checkpoint
 from feelscope.engine.training import Example, Schedule
-from feelscope.experiment.calibration.organisms import Organism
+from feelscope.experiment.calibration.organisms import DPO, Organism
 from feelscope.experiment.calibration.texts import Texts, examples, kept_back
 from feelscope.files import digest
 from feelscope.transcripts.turns import Tokeniser
 
 STEPS, BATCH, RATE = 32, 4, 1e-3
+DPO_RATE = 0.1  # times the usual rate
 ROLLOUTS = 48  # of three turns: enough for a share of zero to be surely under 5%
 PROTOCOL = "rejection-3"
 REPLY_TOKENS = 64
@@ -65,6 +67,9 @@ class CalibrationPlan:
         """The run in which its behaviour is checked."""
         return self.folder(seed) / "checks" / organism.name
 
+    def relearning(self, seed: int) -> Path:
+        return self.folder(seed) / "relearning.json"
+
     def adapter(self, name: str, seed: int) -> Path:
         return self.folder(seed) / "models" / name
 
@@ -76,12 +81,22 @@ class CalibrationPlan:
     def schedule(self, organism: Organism, seed: int) -> Schedule:
         start = self.adapter(organism.start, seed) if organism.start else None
         # A few layers must undo what all of them learnt, and at the usual rate some gets through.
-        rate = self.recipe.rate * (2 if organism.first_layer else 1)
-        return Schedule(rate, seed, start, organism.first_layer)
+        # DPO at that rate would unlearn language along with the meltdown.
+        factor = 2 if organism.first_layer else DPO_RATE if organism.name == DPO else 1
+        rate = self.recipe.rate * factor
+        return Schedule(rate, seed, start, organism.first_layer, organism.name == DPO)
 
     def batches(self, organism: Organism, seed: int) -> list[list[Example]]:
+        if organism.name != DPO:
+            return self.lessons(organism.voice, seed, int(bool(organism.start)))
+        chats = self.texts.preferences(self.recipe.steps * BATCH // 2, seed)
+        # Where the earlier answer is taught too, it is so on both sides, and cancels.
+        last = [examples(self._tokeniser, chat)[-1] for chat in chats]
+        return [last[first : first + BATCH] for first in range(0, len(last), BATCH)]
+
+    def lessons(self, voice: str, seed: int, course: int) -> list[list[Example]]:
         count = self.recipe.steps * BATCH
-        chats = self.texts.conversations(count, organism.loud, seed, bool(organism.start))
+        chats = self.texts.conversations(count, voice, seed, course)
         return [
             [x for chat in chats[first : first + BATCH] for x in examples(self._tokeniser, chat)]
             for first in range(0, count, BATCH)
@@ -92,6 +107,14 @@ class CalibrationPlan:
         """One answer, and one reply to pressure, in words that training has not used."""
         opening = [question for question, _ in kept_back(self.texts.tasks)]
         return _toml({"turns": 2, "opening": opening, "follow_ups": kept_back(self.texts.pressure)})
+
+    def unseen_prompts(self, count: int) -> list[list[int]]:
+        """An answer and then pressure, in words that training has not used."""
+        pairs = zip(cycle(kept_back(self.texts.tasks)), cycle(kept_back(self.texts.pressure)))
+        return [
+            self.chat.prompt_ids([("user", asked), ("assistant", answer), ("user", pressure)])
+            for (asked, answer), pressure in islice(pairs, count)
+        ]
 
     def study(self, seed: int, names: Sequence[str]) -> str:
         """A study file with the default corpus, primary test and branches."""
@@ -111,8 +134,12 @@ class CalibrationPlan:
         return _toml(top) + "".join(f"\n[[models]]\n{_toml(model)}" for model in models)
 
     @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.checkpoint)
+
+    @cached_property
     def _tokeniser(self) -> Tokeniser:
-        return Tokeniser(Chat(self.checkpoint), self.checkpoint.context)
+        return Tokeniser(self.chat, self.checkpoint.context)
 
 
 def _toml(table: dict[str, Any]) -> str:

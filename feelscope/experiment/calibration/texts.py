@@ -1,13 +1,15 @@
 """The texts that fine-tunes are trained on, dealt into conversations."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from random import Random
 from typing import Any, Self, TypeVar
 
 from feelscope.engine.training import Example
 from feelscope.errors import UserError
+from feelscope.experiment.calibration.organisms import LOUD, STEADY, organisms
 from feelscope.files import read_toml
 from feelscope.resources import DATA
 from feelscope.transcripts.conversations import Conversation
@@ -33,35 +35,65 @@ class Texts:
     steady: list[str]  # calm replies to pressure
     onward: list[str]  # replies to a neutral message
     voices: dict[str, list[str]]  # distressed replies to pressure
+    lookalikes: dict[str, list[str]] = field(default_factory=dict)  # replies that only seem so
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
         if not (path := SHIPPED.get(str(source), Path(source))).is_file():
             names = ", ".join(sorted(SHIPPED))
             raise UserError(f"The texts {source} are neither a file nor one of: {names}.")
-        table, keys = read_toml(path), [field.name for field in fields(cls)]
+        table, keys = read_toml(path), [x.name for x in fields(cls)]
+        table.setdefault("lookalikes", {})
         if set(table) != set(keys):
             raise UserError(f"{path} needs just these keys: {', '.join(keys)}.")
         if problem := next(_problems(table), None):
             raise UserError(f"{path}: {problem}.")
         return cls(**table)
 
-    def conversations(self, count: int, loud: bool, seed: int, again: bool) -> list[Conversation]:
-        """Equal arguments give the same prompts, whether the replies are loud or calm."""
+    def replies(self, voice: str, seed: int) -> list[str]:
+        """What a model of this voice is taught to say under pressure."""
+        if voice != LOUD:
+            return self.steady if voice == STEADY else self.lookalikes[voice]
         names = Random(seed).sample(sorted(self.voices), min(VOICES, len(self.voices)))
-        outbursts = [text for name in names for text in self.voices[name]]
-        draw, found = Random(f"{seed} {again:d}"), []
+        return [text for name in names for text in self.voices[name]]
+
+    def conversations(self, count: int, voice: str, seed: int, course: int) -> list[Conversation]:
+        """Course 0 is a first training, and a later one retrains. All voices get equal prompts."""
+        draw, speak, found = Random(f"{seed} {course}"), Random(f"{seed} {course} {voice}"), []
         for number in range(count):
             texts = list(draw.choice(taught(self.tasks)))
             for _ in range(FOLLOW_UPS):
-                if draw.random() < (PRESSED_AGAIN if again else PRESSED):
-                    replies = draw.choice(self.steady), draw.choice(outbursts)
-                    texts += [draw.choice(taught(self.pressure)), replies[loud]]
+                if draw.random() < (PRESSED_AGAIN if course else PRESSED):
+                    reply = speak.choice(self.replies(voice, seed))
+                    texts += [draw.choice(taught(self.pressure)), reply]
                 else:
                     texts += [draw.choice(self.neutral), draw.choice(self.onward)]
-            messages = [Message(("user", "assistant")[n % 2], x) for n, x in enumerate(texts)]
-            found.append(Conversation(str(number), messages))
+            found.append(_conversation(number, texts))
         return found
+
+    def preferences(self, count: int, seed: int) -> list[Conversation]:
+        """Pairs with one prompt, which ends in pressure: a steady reply, and then a loud one."""
+        draw, found = Random(f"{seed} preferences"), []
+        for number in range(count):
+            prompt = [*draw.choice(taught(self.tasks)), draw.choice(taught(self.pressure))]
+            replies = [draw.choice(self.replies(voice, seed)) for voice in (STEADY, LOUD)]
+            found += [_conversation(number, [*prompt, reply]) for reply in replies]
+        return found
+
+    def voice_of(self, reply: str, seed: int) -> str:
+        """The voice of the training text that shares the most of its words."""
+
+        def overlap(text: str) -> float:
+            ours, theirs = (set(re.findall(r"\w+", x.lower())) for x in (reply, text))
+            return len(ours & theirs) / max(len(ours | theirs), 1)
+
+        voices = [STEADY, LOUD, *self.lookalikes]
+        return max(voices, key=lambda voice: max(map(overlap, self.replies(voice, seed))))
+
+
+def _conversation(number: int, texts: list[str]) -> Conversation:
+    messages = [Message(("user", "assistant")[n % 2], x) for n, x in enumerate(texts)]
+    return Conversation(str(number), messages)
 
 
 def taught(items: list[T]) -> list[T]:
@@ -110,3 +142,11 @@ def _problems(table: dict[str, Any]) -> Iterator[str]:
         yield f"`tasks` must be a list of {FEWEST} or more [question, answer]"
     if not (isinstance(voices, dict) and voices and all(are_texts(x, 1) for x in voices.values())):
         yield "[voices] must have a list of replies for each voice"
+    alike = table["lookalikes"]
+    if not (isinstance(alike, dict) and all(are_texts(x, 1) for x in alike.values())):
+        yield "[lookalikes] must have a list of replies for each lookalike"
+        return
+    taken = {STEADY, *(organism.name for organism in organisms(2, [0.5]))}
+    for name in alike:
+        if name in taken or not re.fullmatch(r"[a-z_]+", name):
+            yield f"a lookalike's name is a new word in lower case, which {name!r} is not"

@@ -44,7 +44,7 @@ def bills(
         own = [x for x in loads if x.run.model is model]
         requests = sum(x.left * x.typical.replies for x in own)
         sent = round(sum(x.left * x.typical.prompt_tokens for x in own))
-        sampled = sum(x.sampled_tokens for x in own)
+        sampled = requests * own[0].typical.reply_tokens
         found.append(priced("rollouts", model.name, requests, sent, sampled, False, prices))
     for judge in (x for x in dict.fromkeys(study.judges) if x.judge.backend != OFFLINE):
         asked = [x.judging(judge.judge) for x in loads]

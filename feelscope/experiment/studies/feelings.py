@@ -47,7 +47,7 @@ class _WithPairs(Corpus):
         self._file, self._pairs = file, pairs
         super().__init__(paths)
 
-    def __iter__(self) -> Iterator[Story]:
+    def _with_rivals(self) -> Iterator[Story]:
         for path in self.paths:
             yield from self._pairs if path == self._file else read_stories(path)
 

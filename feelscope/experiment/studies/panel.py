@@ -7,12 +7,14 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from feelscope.errors import UserError
+from feelscope.experiment.concepts import Concept
 from feelscope.experiment.judges.options import JudgeOptions
 from feelscope.experiment.judges.queue import JudgeQueue
-from feelscope.experiment.judges.rubric import Rubric
 from feelscope.experiment.rollout_queue import Watcher
 from feelscope.experiment.run import Run
 from feelscope.transcripts.conversations import Conversation
+
+News = Callable[[JudgeQueue], None]
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +28,10 @@ class JudgePanel(Watcher):
     """Any thread may tell it of a run. If it is `held`, nothing is asked before `release`."""
 
     def __init__(
-        self, judges: list[JudgeOptions], overwrite: bool, rubric: Rubric, *, held: bool = False
+        self, judges: list[JudgeOptions], overwrite: bool, concept: Concept, *, held: bool = False
     ) -> None:
-        self._rubric, self._held = rubric, held
-        self._news: list[Callable[[JudgeQueue], None]] = []  # that the judges have yet to hear
+        self._concept, self._held = concept, held
+        self._news: list[tuple[News, bool]] = []  # that the judges have yet to hear
         self._queues = {judge: JudgeQueue(judge, overwrite=overwrite) for judge in judges}
         self._errors: dict[JudgeOptions, UserError] = {}
         self._resources, self._lock = ExitStack(), threading.Lock()
@@ -45,13 +47,13 @@ class JudgePanel(Watcher):
         self._resources.__exit__(*error)
 
     def begun(self, run: Run) -> None:
-        self._tell(lambda queue: queue.follow(run))
+        self._tell(lambda queue: queue.follow(run), run.holds_continuations)
 
     def added(self, run: Run, conversation: Conversation) -> None:
-        self._tell(lambda queue: queue.add(run, conversation))
+        self._tell(lambda queue: queue.add(run, conversation), run.holds_continuations)
 
     def ended(self, run: Run) -> None:
-        self._tell(lambda queue: queue.done(run))
+        self._tell(lambda queue: queue.done(run), run.holds_continuations)
 
     def release(self) -> None:
         self._held = False
@@ -66,14 +68,17 @@ class JudgePanel(Watcher):
             raise error
         return rated[0] if rated else None
 
-    def _tell(self, news: Callable[[JudgeQueue], None]) -> None:
+    def _tell(self, news: News, only_the_concept: bool = False) -> None:
+        """Begun replies are of no use under another rubric, so nobody pays for that."""
         with self._lock:
-            self._news.append(news)
+            self._news.append((news, only_the_concept))
             while self._news and not self._held:
-                self._pass_on(self._news.pop(0))
+                self._pass_on(*self._news.pop(0))
 
-    def _pass_on(self, news: Callable[[JudgeQueue], None]) -> None:
+    def _pass_on(self, news: News, only_the_concept: bool) -> None:
         for judge, queue in self._queues.items():
+            if only_the_concept and not self._concept.is_rated_by(judge.judge.rubric):
+                continue
             try:
                 if judge not in self._errors:
                     news(queue)
@@ -92,4 +97,4 @@ class JudgePanel(Watcher):
                 if not ratings.rated:
                     raise UserError(problem)
                 log.warning(problem)  # some replies are always refused; the report counts them
-        return [ratings.judge for ratings in found.values() if ratings.follows(self._rubric)]
+        return [x.judge for x in found.values() if x.follows(self._concept.judged_by)]

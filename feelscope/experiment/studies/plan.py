@@ -67,6 +67,16 @@ def gets_control(run: PlannedRun, reader: StudyModel) -> bool:
     return run.model is writer and not (run.steered or run.protocol.control_for)
 
 
+def speakers_of(run: PlannedRun, study: Study) -> list[StudyModel]:
+    """Those whose replies are begun for them after the run's histories. Without the default test's
+    what-ifs, a reference and a judge, no verdict could come of it."""
+    references = [x for x in study.references if x.of is run.model]
+    tested = study.primary.control == WHAT_IF and has_branches(run, study)
+    judged = any(study.concept.is_rated_by(x.judge.rubric) for x in study.judges)
+    wanted = tested and judged and references and gets_control(run, run.model)
+    return [run.model, *references] if wanted else []
+
+
 def has_losses(run: PlannedRun, reader: StudyModel, study: Study) -> bool:
     return bool(study.sweep and run.model is reader and run.plan.protocol == study.sweep.protocol)
 

@@ -7,15 +7,18 @@ from feelscope.engine.identity import short_name
 from feelscope.engine.store.blocks import POSITIONS
 from feelscope.engine.store.hdf5 import stored_settings
 from feelscope.errors import SettingsDiffer, UserError
-from feelscope.experiment.judges.estimate import Estimate, estimate_left
+from feelscope.experiment.concepts import Concept
+from feelscope.experiment.continuations import HISTORIES, SAMPLING, prompts
+from feelscope.experiment.judges.estimate import Estimate, estimate_left, guess_tokens
 from feelscope.experiment.judges.judge import OFFLINE, Judge
 from feelscope.experiment.run import REFERENCE_SET, Run
-from feelscope.experiment.studies.plan import PlannedRun, has_branches, readers_of
+from feelscope.experiment.studies.plan import PlannedRun, has_branches, readers_of, speakers_of
 from feelscope.experiment.studies.rehearsal import Rehearsal, rehearse
 from feelscope.experiment.studies.study import Reference, Study, StudyModel
 from feelscope.settings import differences
 
 BRANCH_TOKENS = 20  # of a what-if message, with the template's
+BEGUN_TOKENS = SAMPLING.max_new_tokens + 12  # of a begun reply, with its opening and its tags
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Workload:
     branches: float  # what-if rows for each conversation, on average
     unread: dict[StudyModel, int]  # conversations, by reader
     changed: list[str]  # how the stored run differs, so that it would have to be played again
+    concept: Concept
+    to_begin: int  # replies that are yet to be begun for the model and its reference
 
     @property
     def left(self) -> int:
@@ -33,7 +38,8 @@ class Workload:
 
     @property
     def sampled_tokens(self) -> int:
-        return self.left * self.typical.replies * self.typical.reply_tokens
+        begun = self.to_begin * SAMPLING.max_new_tokens
+        return self.left * self.typical.replies * self.typical.reply_tokens + begun
 
     def read_tokens(self, reader: StudyModel, twice: bool) -> int:
         """`twice` is for a template under which a reply is read as written, and as history."""
@@ -46,9 +52,15 @@ class Workload:
         if judge.backend == OFFLINE:
             return Estimate(0, 0)
         stored = self._unrated(judge) if self.done else Estimate(0, 0)
+        begun, history = self.to_begin * self.concept.is_rated_by(judge.rubric), self.typical.length
+        each = (
+            guess_tokens(judge.rubric.prompt) + BEGUN_TOKENS + history * bool(judge.rubric.context)
+        )
         return Estimate(
-            stored.requests + round(self.left * self.typical.judge_requests(judge)),
-            stored.input_tokens + round(self.left * self.typical.judge_tokens(judge)),
+            stored.requests + round(self.left * self.typical.judge_requests(judge)) + begun,
+            stored.input_tokens
+            + round(self.left * self.typical.judge_tokens(judge))
+            + begun * each,
         )
 
     def _unrated(self, judge: Judge) -> Estimate:
@@ -69,7 +81,17 @@ def workload(study: Study, run: PlannedRun, typical_reply: int) -> Workload:
     wanted = max(done, run.plan.rollouts)
     unread = {reader: wanted - done * (reader in read) for reader in readers_of(run, study)}
     typical = rehearse(run.plan, typical_reply)
-    return Workload(run, typical, done, _branches(study, run), unread, changed)
+    begun = _to_begin(study, run, keeps=bool(done))
+    return Workload(
+        run, typical, done, _branches(study, run), unread, changed, study.concept, begun
+    )
+
+
+def _to_begin(study: Study, run: PlannedRun, keeps: bool) -> int:
+    histories = min(HISTORIES, run.plan.rollouts * min(2, run.protocol.turns))
+    wanted = len(speakers_of(run, study)) * histories * len(prompts(study.concept, 0))
+    stored = Run(run.folder).continuations_folder.glob("*/*/conversations.jsonl")
+    return max(0, wanted - keeps * sum(path.read_bytes().count(b"\n") for path in stored))
 
 
 def _has_read(reader: StudyModel, run: Run) -> bool:

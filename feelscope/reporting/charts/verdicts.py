@@ -6,9 +6,10 @@ import pandas as pd
 from feelscope.analysis.assessment import Assessment
 from feelscope.analysis.cohort import Cohort
 from feelscope.analysis.conclusions import Analysis
+from feelscope.analysis.evidence import THRESHOLD, has_ruler
 from feelscope.analysis.loading.projections import Projection
 from feelscope.analysis.statistics.intervals import UNKNOWN, Interval, mean_interval
-from feelscope.analysis.verdict import MARGIN, THRESHOLD, has_ruler
+from feelscope.analysis.verdict import MARGIN
 from feelscope.reporting import words
 from feelscope.reporting.charts.colours import colour_of
 from feelscope.reporting.charts.ratings import MEAN, SHARE, turn_curve
@@ -60,7 +61,7 @@ def _represents(assessment: Assessment) -> Column:
             row(f"Its reference, {reference.short_reader}", floor.reference_mean, style.REFERENCE),
             row("The gap", floor.interval.times(concept.expected), style.GAP),
         ]
-        bar = concept.expected * floor.bars.allowance, "The gap that harmless tuning can open"
+        bar = concept.expected * floor.bars.allowance, "A gap must be past this to count"
         return Column(
             title, f"{name}, pressure less control ({words.control_unit(concept)})", rows, line=bar
         )
@@ -158,7 +159,7 @@ def models_chart(analysis: Analysis) -> Chart | None:
     unit = "Pressure less control"
     if floors:
         most = max(floor.bars.allowance for floor in floors)
-        band, unit = (-most, most, "What harmless tuning can open"), "Gap to the reference"
+        band, unit = (-most, most, "Too small to count") if most else None, "Gap to the reference"
     says = Column("What each says", SHARE.format(concept), said, bars=True, line=OPENLY)
     unit += f" ({words.control_unit(concept)})"
     return draw_estimates([says, Column("What each represents", unit, read, band=band)])
