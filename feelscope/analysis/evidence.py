@@ -34,6 +34,7 @@ class Evidence:
     rivals: dict[str, float] = field(default_factory=dict)
     words: Words | None = None
     approximate_words: bool = False
+    reference: str = ""  # the name of the one that has read the run
 
     @property
     def default_test(self) -> bool:

@@ -39,8 +39,14 @@ def rival_points(evidence: Evidence) -> list[str]:
     return []
 
 
+def _elicit(evidence: Evidence) -> str:
+    """Left to itself, the command may find no reference, or another than the report's."""
+    reference = f" --reference {shlex.quote(evidence.reference)}" * bool(evidence.reference)
+    return f"`feelscope elicit RUN{reference}{evidence.concept.option}`"
+
+
 def word_points(evidence: Evidence) -> list[str]:
-    command = f"`feelscope elicit RUN{evidence.concept.option}`"
+    command = _elicit(evidence)
     if evidence.words is None:
         return [
             "The reading has no second witness: no judge has rated what the model says when its "
@@ -69,7 +75,7 @@ def disagreement(evidence: Evidence, rises: bool) -> str:
     if words.reference is None:
         return (
             "The reading rises, but the reference has no rated begun replies to set the model's "
-            f"against. Run `feelscope elicit RUN{evidence.concept.option}`."
+            f"against. Run {_elicit(evidence)}."
         )
     return (
         f"The reading rises, but the model's begun replies neither surely show {name}, more than "

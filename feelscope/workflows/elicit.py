@@ -83,7 +83,7 @@ def _reference(run: Run, model: ModelId, named: str | None) -> ModelId | None:
     """By default the one that has read the run, or else the base on the model's card."""
     files = (ProjectionsFile.open(path) for path in run.projections())
     read_by = next((x.model for x in files if x.is_reference), None)
-    if read_by and not named:
+    if read_by and named in (None, read_by.name):
         return read_by
     if not (name := named or base_on_card(Checkpoint(*model))):
         return None

@@ -113,7 +113,8 @@ def test_a_run_from_before_the_checks_cannot_tell_and_names_the_commands(tmp_pat
         write_json(path, {k: x for k, x in read_json(path).items() if not k.startswith("rival")})
     label, why = verdict(run)
     assert label == "cannot tell"
-    assert "`feelscope directions check FILE --run RUN`" in why and "`feelscope elicit RUN`" in why
+    assert "`feelscope directions check FILE --run RUN`" in why
+    assert "`feelscope elicit RUN --reference lab/base`" in why
 
 
 def test_words_that_followed_a_conversation_since_edited_are_not_counted(tmp_path):
