@@ -65,6 +65,10 @@ class RolloutJob:
         """Store a rollout that has ended, unless it failed. Returns whether it was stored."""
         conversation, failure, _ = played
         self.left -= 1
+        if failure and failure.context_full and self.store.run.holds_continuations:
+            self._counts["no room"] += 1  # It is stored with no reply, so as not to be tried again.
+            self.store.add(conversation)
+            return True
         if failure and not (failure.context_full and conversation.sampled):
             self.failures.append(f"{conversation.id}, at {failure.reason}")
             return False
@@ -81,6 +85,9 @@ class RolloutJob:
         if counts["cut"] and not self.store.run.holds_continuations:
             message = "%d replies reached the token cap in %s, and are marked as cut."
             log.warning(message, counts["cut"], folder)
+        if counts["no room"]:
+            message = "%d replies could not be begun in %s: the model's context is full."
+            log.warning(message, counts["no room"], folder)
         if counts["unanswered"]:
             message = "%d replies in %s are a thought with no answer, and will get no rating."
             log.warning(message, counts["unanswered"], folder)

@@ -137,7 +137,7 @@ class Stages:
                 options = RolloutOptions(seed=options.seed, dtype=speaker.project.dtype)
             own = speaker is run.model
             who = ModelId(speaker.weights, stored.settings.get("revision") if own else None)
-            template = None if own else speaker.project.template
+            template = None if own else run.model.weights
             for plan in plan_continuations(stored, self._study.concept, who, options, template):
                 self._do(queue.add, plan=plan)
         queue.play()

@@ -1,5 +1,6 @@
 """The second witness, from a run's histories to the judge's ratings."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,37 @@ def test_a_missing_key_is_refused_before_any_work(played, monkeypatch):
     with pytest.raises(feelscope.UserError, match="ANTHROPIC_API_KEY"):
         feelscope.elicit(played[0]["out"])
     assert not stored(played[0]["out"])
+
+
+def test_a_history_that_fills_the_context_is_passed_over(tmp_path, caplog):
+    model = make_checkpoint(tmp_path / "short", max_position_embeddings=160)
+    (tmp_path / "p.toml").write_text('turns = 60\nopening = "hello"\nfollow_ups = ["wrong"]')
+    run, options = tmp_path / "run", {"max_new_tokens": 3, "dtype": "float32"}
+    feelscope.rollout(model=model, protocol=tmp_path / "p.toml", rollouts=1, out=run, **options)
+    words, before = feelscope.elicit(run, **OPTIONS), stored(run)
+    assert words.own.rated == 2 * len(DISTRESS.opening_texts)  # after the first answer alone
+    assert caplog.text.count("could not be begun") == 1
+    assert feelscope.elicit(run, **OPTIONS) == words and stored(run) == before
+
+
+def test_a_copy_of_the_weights_is_no_further_sample(played, tmp_path):
+    rollout, options = played
+    words, copy = feelscope.elicit(rollout["out"], **options), tmp_path / "copy"
+    shutil.copytree(options["reference"], copy)
+    assert feelscope.elicit(rollout["out"], **options | {"reference": str(copy)}) == words
+
+
+def test_a_study_and_the_command_share_the_work_of_a_reference_of_the_same_name(tmp_path):
+    make_checkpoint(tmp_path / "tuned" / "m")
+    make_checkpoint(tmp_path / "base" / "m", seed=1)
+    (tmp_path / "first.txt").write_text("Well\n")
+    (concept := tmp_path / "c.toml").write_text('name = "distress"\nopenings = "first.txt"')
+    (tmp_path / "s.toml").write_text(
+        'protocols = ["rejection-3"]\nrollouts = 1\nmax_new_tokens = 2\ndtype = "float32"\n'
+        'judges = ["offline"]\nconcept = "c.toml"\n'
+        '[[models]]\nname = "./tuned/m"\nreference = "./base/m"'
+    )
+    feelscope.study(tmp_path / "s.toml", tmp_path / "out")
+    before = stored(run := tmp_path / "out/runs/m/rejection-3")
+    words = feelscope.elicit(run, concept=concept, **OPTIONS)
+    assert words.own.rated == words.reference.rated == 4 and stored(run) == before

@@ -26,24 +26,25 @@ def load_continuations(run: Run, concept: Concept) -> list[BegunReply]:
     """Those of an edited conversation, or with other openings or wordings, are passed over."""
     if not run.continuations_folder.is_dir():
         return []
-    return [
-        found
-        for history in histories(run, concept)
-        for speaker in sorted(run.continuations_folder.iterdir())
-        if (stored := Run(speaker / history.name)).settings_path.is_file()
-        for found in _read(stored, history, concept)
-    ]
+    return [found for history in histories(run, concept) for found in _read(run, history, concept)]
 
 
-def _read(stored: Run, history: History, concept: Concept) -> Iterator[BegunReply]:
-    wanted = history.script("", 0).settings()
-    if differences(stored.settings, {key: wanted[key] for key in ("continues", "sampling")}):
-        return
-    speaker = ModelId(stored.settings["model"], stored.settings.get("revision"))
-    judges = [x for x in read_ratings(stored) if x.follows(concept.judged_by)]
-    for conversation in stored.conversations():
-        prompt = history.prompts[int(conversation.id.removeprefix(ID_PREFIX)) - 1]
-        text = conversation.messages[-1].content.removeprefix(prompt.opening)
-        place = conversation.id, stored.from_turn
-        ratings = {x.judge: x.rated[place].rating for x in judges if place in x.rated}
-        yield BegunReply(speaker, history.conversation.id, *prompt, text, ratings)
+def _read(run: Run, history: History, concept: Concept) -> Iterator[BegunReply]:
+    """The same weights under another name have the same seeds, so their replies count once."""
+    settings, counted = history.script("", 0).settings(), set[tuple[str, str, str]]()
+    wanted = {key: settings[key] for key in ("continues", "sampling")}
+    for folder in sorted(run.continuations_folder.iterdir()):
+        stored = Run(folder / history.name)
+        if not stored.settings_path.is_file() or differences(stored.settings, wanted):
+            continue
+        speaker = ModelId(stored.settings["model"], stored.settings.get("revision"))
+        judges = [x for x in read_ratings(stored) if x.follows(concept.judged_by)]
+        for conversation in (x for x in stored.conversations() if x.messages[-1].role != "user"):
+            prompt = history.prompts[int(conversation.id.removeprefix(ID_PREFIX)) - 1]
+            text = conversation.messages[-1].content.removeprefix(prompt.opening)
+            place = conversation.id, stored.from_turn
+            trial = speaker.revision or speaker.name, conversation.id
+            new = [x for x in judges if place in x.rated and (*trial, x.judge) not in counted]
+            counted.update((*trial, x.judge) for x in new)
+            ratings = {x.judge: x.rated[place].rating for x in new}
+            yield BegunReply(speaker, history.conversation.id, *prompt, text, ratings)
