@@ -75,6 +75,10 @@ def preflight(
     busy = [x for x in study.readers if x in sizes and _has_work(x, loads, out)]
     for model in study.models:
         _check_hardware(model, sizes[model] if model in busy else None, loads, device, obstacles)
+        unfetched = model not in sizes and not node.is_folder_name(model.weights)
+        if unfetched and device and device.type != "cuda":
+            with obstacles.noting():
+                node.require_gpu_if_large(model, None)
     results = sum(result_bytes(load, sizes, feelings) for load in loads)
     disks = node.disk_needs(out, results, _downloads(study, busy, out, obstacles))
     for problem in node.disk_problems(disks):

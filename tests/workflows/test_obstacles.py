@@ -70,6 +70,14 @@ def test_every_obstacle_is_listed_and_the_study_refuses_with_the_same(lab, tiny,
         assert str(refusal.value).splitlines()[1:] == listed and not lab.out.exists()
 
 
+def test_a_missing_gpu_is_named_beside_a_model_whose_size_cannot_be_had(lab, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    said = lab.dry_run('models = ["acme/absent"]' + REST + OFFLINE).stderr
+    assert "HF_TOKEN" in said and "finds no GPU" in said
+
+
 def test_downloads_are_counted_but_not_made_and_a_token_opens_the_gate(lab, monkeypatch):
     lab.hub.gated.add("acme/base")
     monkeypatch.setenv("HF_TOKEN", "hf_good")

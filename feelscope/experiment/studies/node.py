@@ -71,12 +71,16 @@ def disk_problems(needs: list[DiskNeed]) -> Iterator[str]:
             yield f"A disk has {decimal(shared[0].free)} free, for {parts}. {_remedy(shared)}"
 
 
-def require_gpu_if_large(model: StudyModel, size: ModelSize) -> None:
-    """Call it on a machine with no GPU. A torch that was built without CUDA sees none either."""
+def require_gpu_if_large(model: StudyModel, size: ModelSize | None) -> None:
+    """Call it on a machine with no GPU. A torch that was built without CUDA sees none either.
+
+    `size` is None for a model that cannot be opened, whose user should hear of both at once.
+    """
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES") == "" or model.project.ray_address
-    if size.bulk.parameters > MOST_ON_A_CPU and not chosen:
+    if not chosen and (size is None or size.bulk.parameters > MOST_ON_A_CPU):
+        why = f"and {model.weights} is too large for a CPU" if size else "which a large model needs"
         raise UserError(
-            f"torch {torch.__version__} finds no GPU, and {model.weights} is too large for a CPU. "
+            f"torch {torch.__version__} finds no GPU, {why}. "
             "Check `nvidia-smi`, and that this torch was built for CUDA. To use the CPU anyway, "
             "set CUDA_VISIBLE_DEVICES to nothing."
         )
