@@ -91,6 +91,7 @@ def _study_keys() -> Iterator[str]:
         yield from (f"## {title}", _keys(tables.kinds_of(table), "Default", defaults))
     defaults = {x.name: _default(x.default) for x in fields(concepts.Concept)}
     defaults |= {"title": "made from `name`", "direction": "`name`", "arms": "the shipped arms"}
+    defaults["openings"] = "those of distress"
     yield from ("## `[concept]`", _keys(concepts.KEYS, "Default", defaults))
 
 

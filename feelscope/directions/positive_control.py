@@ -57,15 +57,16 @@ class Control:
     rival_texts: str = ""
 
     def rival_readings(self, direction: str, layers: Sequence[int]) -> dict[str, float]:
-        """Each rival's mean over the layers, where 0 is without the concept and 1 is with it."""
+        """Each rival's mean over the layers, where 0 is without the concept and 1 is with it.
+
+        It is NaN for a direction that does not surely tell those two apart.
+        """
         if direction not in self.names or not set(layers) <= set(self.layers):
             return {}
         place = [self.layers.index(layer) for layer in layers], self.names.index(direction)
-        unit = np.array(self.estimate)[place]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return {
-                name: float((np.array(x)[place] / unit).mean()) for name, x in self.rivals.items()
-            }
+        estimate, margin = np.array(self.estimate)[place], np.array(self.margin)[place]
+        unit = np.where(estimate > margin, estimate, np.nan)
+        return {name: float((np.array(x)[place] / unit).mean()) for name, x in self.rivals.items()}
 
     def effect(self, direction: str, layer: int) -> Effect | None:
         if direction not in self.names or layer not in self.layers:
