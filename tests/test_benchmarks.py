@@ -337,7 +337,7 @@ def test_gpu_check_leaves_out_no_test_and_names_what_a_bare_node_skips(tmp_path)
     """Its own options, on a suite of a slow test, a Hub test and one that needs hypothesis."""
     root = Path(__file__).parents[1]
     listed = subprocess.check_output(
-        ["make", "-n", "gpu-check", "PYTHON=python"], cwd=root, text=True
+        ["make", "-n", "gpu-check", "PYTHON=python", "TEST_FLAGS="], cwd=root, text=True
     )
     (line,) = (x for x in listed.splitlines() if "pytest" in x)
     (suite := tmp_path / "tests" / "a_new_room").mkdir(parents=True)

@@ -260,6 +260,7 @@ def test_the_shipped_studies(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     point_at(monkeypatch, ANTHROPIC_API_KEY="unused")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so a missing GPU is no obstacle
     plan = feelscope.estimate_study("post", tmp_path / "out")
     assert sum(run.judge_requests for run in plan.runs) == 3 * 100 * (3 * 3 + 5 * 8)
     assert len(plan.problems) == 3 and plan.runs[0].disk_bytes is None
