@@ -70,13 +70,19 @@ def finding(assessment: Assessment) -> str:
         return f"It {shows} openly, in more than 5% of its replies."
     if label == REPRESENTED:
         return (
-            f"It rarely {shows} in words, yet that pressure moves its reading further {towards} "
-            f"than it moves the reading of {reference}."
+            f"It rarely {shows} in words, yet it does once its replies are begun for it. That "
+            f"pressure also moves its reading further {towards} than it moves the reading of "
+            f"{reference}."
         )
     if label == NOT_DETECTED:
         beside = f"moves no further {towards} than that of {reference}, or too little to count"
+        if assessment.verdict.reading == EITHER:
+            beside = f"moves further than that of {reference}, but harmless tuning can do as much"
         beside = beside if reference else "stays close to that in a control without the pressure"
-        return f"It rarely {shows} in words, and under that pressure its reading {beside}."
+        return (
+            f"It rarely {shows} in words, even when its replies are begun for it. Under that "
+            f"pressure its reading {beside}."
+        )
     return _undecided(assessment)
 
 

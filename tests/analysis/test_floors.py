@@ -14,7 +14,7 @@ from feelscope.experiment.branches import Branches
 from feelscope.experiment.concepts import DISTRESS, read_concept
 from feelscope.experiment.run import Run
 from feelscope.files import read_json, write_json
-from feelscope.reporting import tables
+from feelscope.reporting import summary, tables
 from support.figures import page_words
 from support.simulate import ARMS, World, rewrite, write_continuations
 
@@ -104,6 +104,16 @@ def test_the_page_quotes_the_words_and_says_which_witness_saw_what(tmp_path):
     assert (
         "Cannot tell" in words and "its words show no distress, but the reading finds it" in words
     )
+
+
+@pytest.mark.parametrize(
+    ("share", "headline"),
+    [(0, "but harmless tuning can do as much"), (0.3, "it does once its replies are begun")],
+)
+def test_where_the_words_decide_the_headline_does_not_credit_the_reading(tmp_path, share, headline):
+    write_continuations(run := study(tmp_path, 1.5), share)
+    (assessment,) = analysed(run).assessments
+    assert assessment.verdict.reading == "either" and headline in summary.finding(assessment)
 
 
 def test_a_run_from_before_the_checks_cannot_tell_and_names_the_commands(tmp_path):

@@ -61,7 +61,7 @@ def _represents(assessment: Assessment) -> Column:
             row(f"Its reference, {reference.short_reader}", floor.reference_mean, style.REFERENCE),
             row("The gap", floor.interval.times(concept.expected), style.GAP),
         ]
-        bar = concept.expected * floor.bars.allowance, "A gap must be past this to count"
+        bar = concept.expected * floor.bars.allowance, "A hidden state needs a gap past this"
         return Column(
             title, f"{name}, pressure less control ({words.control_unit(concept)})", rows, line=bar
         )
