@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-import h5py
+import h5pyfrom importlib.util import find_spec
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -100,6 +101,8 @@ def test_it_can_be_verified_but_cannot_stream(fp8, runnable):
     ],
 )
 def test_a_missing_package_is_named(tmp_path, settings, package):
+    if find_spec(package.replace(".", "_")):
+        pytest.skip(f"{package} is installed, as it is beside vLLM")
     with pytest.raises(UserError, match=f"pip install.*{package}"):
         load_model(Checkpoint(declare(make_checkpoint(tmp_path), **settings)))
 
