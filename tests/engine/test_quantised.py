@@ -1,10 +1,10 @@
 """Quantised checkpoints, which transformers unpacks."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
-import h5pyfrom importlib.util import find_spec
-
+import h5py
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
