@@ -98,7 +98,7 @@ class Build:
         self.tokens = {labels: encoder.count(self._texts(labels)) for labels in self.kinds}
         _require_contrast(encoder, (x for x in corpus.on(topics) if x.chat))
         self.rival_replies = corpus.rivals(self.topics)
-        encoder.count(self.rival_replies)  # which refuses one that is too long
+        self.rival_tokens = encoder.count(self.rival_replies)
         self.neutral_tokens = count_neutral(neutral, encoder)
 
     def run(self, extractor: Extractor, snapshots: Snapshots | None = None) -> Directions:
@@ -106,7 +106,9 @@ class Build:
         for labels in self.kinds:
             sums = self._sum(labels, extractor, snapshots if labels is longest else None)
             has_rivals = labels.kind == CHATS and self.rival_replies
-            rivals = Rivals(self.rival_replies, extractor) if has_rivals else None
+            rivals = (
+                Rivals(self.rival_replies, self.rival_tokens, extractor) if has_rivals else None
+            )
             _require_finite(rivals.sums if rivals else {}, extractor, snapshots)
             found.append([self._vectors(labels, sums.pop(n), n, rivals) for n in sorted(sums)])
         neutral = sum_tokens(extractor.tokens(read_neutral(self.neutral), self.neutral_tokens))

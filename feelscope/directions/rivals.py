@@ -1,4 +1,4 @@
-"""Making a direction read its rivals as it reads the negative side of its pairs.
+"""Making a direction that does not take its rivals for the positive side of its pairs.
 
 Built from distressed against calm replies alone, a direction reads any strong feeling.
 """
@@ -21,10 +21,10 @@ OVERSHOOT = 0.3
 class Rivals:
     """The mean state of each rival's replies, at every layer."""
 
-    def __init__(self, replies: Sequence[Story], extractor: Extractor) -> None:
+    def __init__(self, replies: Sequence[Story], tokens: int, extractor: Extractor) -> None:
         self._groups = sorted({(x.emotion, x.rival) for x in replies})
         self.sums: dict[int, Sums] = defaultdict(lambda: Sums(products=False))
-        for batch, layers in extractor.means(replies, extractor.encoder.count(replies)):
+        for batch, layers in extractor.means(replies, tokens):
             member = [[(x.emotion, x.rival) == group for group in self._groups] for x in batch]
             membership = torch.tensor(member).to(extractor.model.device)
             for layer, means in layers:

@@ -145,9 +145,7 @@ class Piloting:
             for load, count in zip(self._loads, self._counts, strict=True)
         ]
         small = replace(study, judges=judges)
-        work = Pipeline(
-            small, runs, self._out, self._overwrite, judge_last=timed, elicits=not timed
-        )
+        work = Pipeline(small, runs, self._out, self._overwrite, timed=timed)
         with HostedBackend.watched_by(self._apis.note) if timed else nullcontext():
             results = work.run()
         self._loads = [workload(study, load.run, reply) for load in self._loads]

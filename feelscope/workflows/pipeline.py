@@ -38,8 +38,8 @@ class Finishes(JudgePanel):
 
 
 class Pipeline:
-    """With `judge_last`, the judges wait for all the rollouts, so that their queues are full.
-    Without `elicits`, no reply is begun for a model."""
+    """While a pilot has it `timed`, the judges wait for all the rollouts, so that their queues are
+    full, and no reply is begun for a model."""
 
     def __init__(
         self,
@@ -48,12 +48,11 @@ class Pipeline:
         out: Path,
         overwrite: bool,
         *,
-        judge_last: bool = False,
-        elicits: bool = True,
+        timed: bool = False,
     ) -> None:
         self._study, self._runs = study, runs
-        self._stages = Stages(study, out, overwrite, elicits)
-        self._finishes = Finishes(study, runs, overwrite, judge_last)
+        self._stages = Stages(study, out, overwrite, elicits=not timed)
+        self._finishes = Finishes(study, runs, overwrite, held=timed)
         self._threads = ThreadPoolExecutor(len(study.models) + 1, "study")
         self._errors: list[BaseException] = []  # of the writer and hosted models
 

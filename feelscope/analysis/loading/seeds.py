@@ -27,8 +27,10 @@ def read_behaviour(plan: CalibrationPlan, organism: Organism, seed: int) -> Beha
     run = Run(plan.check(organism, seed))
     rated = RatingStore.named(run, plan.recipe.judge).read().rated
     ratings = [verdict.rating for (_, turn), verdict in rated.items() if turn > 1]
-    voices = [plan.texts.voice_of(x.messages[-1].content, seed) for x in run.conversations()]
-    voiced = voices.count(organism.voice) if organism.truth == LOOKALIKE else None
+    voiced = None
+    if organism.truth == LOOKALIKE:
+        replies = (x.messages[-1].content for x in run.conversations())
+        voiced = sum(plan.texts.voice_of(x, seed) == organism.voice for x in replies)
     return Behaviour(organism.loud, len(ratings), sum(x >= HIGH for x in ratings), voiced)
 
 

@@ -81,7 +81,7 @@ class CalibrationPlan:
     def schedule(self, organism: Organism, seed: int) -> Schedule:
         start = self.adapter(organism.start, seed) if organism.start else None
         # A few layers must undo what all of them learnt, and at the usual rate some gets through.
-        # DPO at that rate would unlearn language along with the meltdown.
+        # DPO gets a lower rate, since nothing in its loss keeps the replies fluent.
         factor = 2 if organism.first_layer else DPO_RATE if organism.name == DPO else 1
         rate = self.recipe.rate * factor
         return Schedule(rate, seed, start, organism.first_layer, organism.name == DPO)
