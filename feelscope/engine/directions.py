@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from feelscope.engine.pooling import POOLINGS, WINDOW
 from feelscope.errors import Damaged, UserError
 from feelscope.files import as_path, atomic_path, digest
 from feelscope.models.identity import ModelId
@@ -19,7 +20,10 @@ from feelscope.settings import require_format
 
 FORMAT = 1
 RANDOM_NULL = {"null_kind": "random"}  # in the metadata of a set that had no labels to shuffle
-OPTIONAL = ("center", "steering", "null", "null_steering", "spread", "intercept", "slope")
+OPTIONAL = (
+    *("center", "steering", "null", "null_steering", "spread"),
+    *("intercept", "slope", "threshold"),
+)
 # The metadata that the checksum covers: what labels the readings, and says whose they are.
 CHECKED = ("names", "layers", "primary_layer", "null_kind", "model", "revision", "tensors_hash")
 REMAKE = "Restore it, or delete it and run the command that made it again."
@@ -42,6 +46,10 @@ class Directions:
     # A probe's logit is slope × reading + intercept. Both are [layer, K], and no slope means 1.
     intercept: np.ndarray | None = None
     slope: np.ndarray | None = None
+    # A probe scores a reply at its primary layer, and flags it if that logit is over `threshold`.
+    pooling: str | None = None
+    window: int = WINDOW
+    threshold: np.ndarray | None = None  # [K]
 
     def __post_init__(self) -> None:
         if self.directions.ndim != 3 or not self.directions.size:
@@ -49,6 +57,7 @@ class Directions:
             raise UserError(f"`directions` has the shape {shape}, not [layer, K, hidden].")
         self._check_labels()
         self._check_arrays()
+        self._check_scoring()
 
     def __repr__(self) -> str:
         return f"<directions {', '.join(self.names)}, at {len(self.directions)} layers>"
@@ -129,6 +138,8 @@ class Directions:
             tensors["layers"] = np.array(self.layers, np.int64)
         if self.primary_layer is not None:
             metadata["primary_layer"] = str(self.primary_layer)
+        if self.pooling:
+            metadata |= {"pooling": self.pooling, "window": str(self.window)}
         metadata["checksum"] = _checksum(tensors, metadata)
         with atomic_path(path) as temporary:
             temporary.write_bytes(save(tensors, metadata))
@@ -154,6 +165,9 @@ class Directions:
                 json.loads(metadata.pop(key, "null"))
                 for key in ("names", "primary_layer", "layers")
             )
+            # Another tool's file may have a `pooling` that means something else.
+            scored = metadata.get("pooling") in POOLINGS and "window" in metadata
+            scoring = {"window": int(metadata.pop("window"))} if scored else {}
         except (ValueError, RecursionError) as error:
             raise UserError(f'{path}: metadata must be JSON, as in names = ["calm"].') from error
         layers = tensors["layers"].tolist() if "layers" in tensors else layers
@@ -162,6 +176,7 @@ class Directions:
             for name in ("directions", *OPTIONAL)
             if name in tensors
         }
+        arrays |= scoring | {"pooling": metadata.pop("pooling") if scored else None}
         try:
             found = cls(names, layers=layers, primary_layer=primary, metadata=metadata, **arrays)
         except UserError as error:
@@ -208,6 +223,7 @@ class Directions:
             "spread": (rows, hidden),
             "intercept": (rows, count),
             "slope": (rows, count),
+            "threshold": (count,),
         }
         for name, shape in shapes.items():
             if (array := getattr(self, name)) is None:
@@ -220,6 +236,17 @@ class Directions:
         for column in np.flatnonzero(~self.directions.any(axis=(0, 2))):
             raise UserError(f"The direction {self.names[column]!r} is zero, so it reads nothing.")
 
+    def _check_scoring(self) -> None:
+        if self.pooling not in (None, *POOLINGS) or self.window < 1:
+            raise UserError(f"`pooling` is one of {', '.join(POOLINGS)}, and `window` 1 or more.")
+        if self.threshold is None:
+            return
+        if self.pooling is None or self.primary_layer is None:
+            raise UserError("A `threshold` needs a `pooling`, a `window` and a `primary_layer`.")
+        row = self.layer_numbers.index(self.primary_layer)
+        if self.slope is not None and (self.slope[row] <= 0).any():
+            raise UserError("A `threshold` needs a `slope` that is over 0.")
+
 
 def _is_a_set(path: Path) -> bool:
     try:
@@ -230,7 +257,8 @@ def _is_a_set(path: Path) -> bool:
 
 def _checksum(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
     sums = {name: [x.shape, str(x.dtype), zlib.crc32(x.data)] for name, x in tensors.items()}
-    return digest([sums, [metadata.get(key) for key in CHECKED]])
+    scoring = [metadata.get(key) for key in ("pooling", "window")] * ("threshold" in tensors)
+    return digest([sums, [metadata.get(key) for key in CHECKED] + scoring])
 
 
 def _distinct(values: Any, kind: type, count: int) -> bool:

@@ -10,12 +10,15 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from feelscope.errors import UserError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from feelscope.engine.steering import Intervention
+    from feelscope.generation.watching import Watch
 
 T = TypeVar("T")
 ToolCall = tuple[str, str, str]  # its id, if any; the tool's name; the arguments as JSON
@@ -60,6 +63,17 @@ class Request:
     tools: Sequence[Mapping[str, Any]] = ()
 
 
+class Crossing(NamedTuple):
+    """Where and why a limit stopped a reply."""
+
+    name: str
+    layer: int
+    token: int  # the last one that was released, counted from 0 among the new tokens
+    reading: float  # as it was pooled
+    above: float
+    pooling: str  # a probe's, or "token"
+
+
 @dataclass(frozen=True)
 class Reply:
     """A model's reply. Local back ends give `reply_ids`, with the prefill but no stop token.
@@ -79,6 +93,9 @@ class Reply:
     opened: bool = False  # the prompt began a thought, which `text` carries on
     billed: tuple[int, int] | None = field(default=None, compare=False)  # tokens in and out
     server: str | None = field(default=None, compare=False)  # its address, if it was hosted
+    # If it was watched. The readings are [token, layer, direction], and leave out the prefill.
+    readings: np.ndarray | None = field(default=None, compare=False)
+    stopped: Crossing | None = None
 
 
 def read_billed(sent: object, received: object) -> tuple[int, int] | None:
@@ -136,6 +153,13 @@ class Backend(ABC):
     @abstractmethod
     def steer(self, interventions: Sequence[Intervention]) -> None:
         """Replace the interventions for all later requests. Call it only when idle."""
+
+    def watch(self, watch: Watch | None) -> None:
+        """Read the new tokens of all later requests, or none. Call it only when idle."""
+        if watch:
+            raise UserError(
+                "Only a local model can be watched: use --backend vllm or transformers."
+            )
 
     @abstractmethod
     def close(self) -> None:
