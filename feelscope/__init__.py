@@ -4,6 +4,9 @@
 here. See docs/reference/python.md.
 """
 
+# The rooms sit inside this one package because a top-level `kernels` would hide a package that
+# transformers imports. Heavy imports wait until a command runs, so that `--help` is quick.
+
 import ast
 import importlib
 from pathlib import Path

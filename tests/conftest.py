@@ -1,3 +1,11 @@
+"""What all tests share.
+
+Tests compare with something independent: transformers, float64 maths, a published figure or a
+planted effect. No test is timed, because speed belongs in `bench/`. Figures are saved blank unless
+a test asks for `real_figures`. Start Ray only through `engine/cluster.py`, which keeps it on
+loopback.
+"""
+
 import functools
 import gc
 import os

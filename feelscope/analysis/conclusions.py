@@ -1,4 +1,9 @@
-"""From runs to findings and one verdict a model."""
+"""From runs to findings and one verdict a model.
+
+`loading/` reads the runs into tables, and the rest are pure functions. `pairing.py` finds the
+controls, `results.py` runs the tests, `words.py` hears the second witness, and `assessment.py`
+gathers the evidence for each verdict.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""What the native forward pass needs to know of a model, read from its config."""
+"""What the native forward pass needs to know of a model, read from its config.
+
+To add a family, add its row to `FAMILIES` and a tiny config to `tests/support/tiny.py`. A config
+feature that would change the maths sends the model to the transformers engine.
+"""
 
 import math
 from dataclasses import dataclass

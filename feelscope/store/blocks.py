@@ -1,4 +1,8 @@
-"""A folder of immutable block files, the plan that lists them, and the bytes they will take."""
+"""A folder of immutable block files, the plan that lists them, and the bytes they will take.
+
+A block's name hashes text and not tokens, so listing the missing ones needs no model. A name must
+never change for stored work, and `tests/transcripts/test_hashes.py` pins them.
+"""
 
 import json
 import zlib

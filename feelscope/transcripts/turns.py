@@ -1,4 +1,8 @@
-"""Tokenising a turn: its tokens, in the context that it was written in, and their segments."""
+"""Tokenising a turn: its tokens, in the context that it was written in, and their segments.
+
+No template is parsed. The template renders stand-ins for each part of a message, and the result is
+checked against the real tokens.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,16 @@
 """A pilot: the real study on its first few conversations, and then a measure of what is left.
 
 Speeds on the device come from trials that store nothing, so a pilot that resumes measures the same
-as one that did all the work. To count a new stage, add its `Cost` in `Piloting.forecast`.
+as one that did all the work. A second pilot sends no request twice.
+
+- Generating is timed by a burst, which plays one turn in as many copies of the pilot's
+  conversations as the study will have going at once.
+- For reading, what-ifs and controls, the tokens are counted and a pass is timed.
+- Judges and hosted models have each request's time and billed tokens recorded. The judges get all
+  of the pilot's replies at once.
+- Loading, checks and the report are timed as they are, and taken not to grow.
+
+To count a new stage, add its `Cost` in `Piloting.forecast`.
 """
 
 import logging

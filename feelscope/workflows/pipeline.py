@@ -1,4 +1,10 @@
-"""The order of a study's stages. The device works in this thread, and APIs are asked in others."""
+"""The order of a study's stages. The device works in this thread, and APIs are asked in others.
+
+Every stage stores just what its own command would, so either can resume the other's work. A study
+file's keys and the Python functions' keywords are the fields of the commands' option objects.
+
+A new stage needs a method in `stages.py`, a place here and a `Cost` in `pilot.py`.
+"""
 
 import threading
 from collections.abc import Callable

@@ -33,7 +33,10 @@ def reference_states(model, ids, steer=None):
 
 
 def relative_error(got, want):
-    """The worst relative L2 error of any row. NaN anywhere counts as infinite."""
+    """The worst relative L2 error of any row. NaN anywhere counts as infinite.
+
+    A bound taken from a layer's largest value would hide faults behind Gemma's one huge coordinate.
+    """
     got, want = (torch.as_tensor(x).double().cpu() for x in (got, want))
     assert got.shape == want.shape
     errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
