@@ -41,6 +41,14 @@ class Evidence:
         return not self.unlike_default
 
     @property
+    def rise(self) -> float:
+        """The gap's estimate, or with no reference the effect's, in positive controls."""
+        if self.floor:
+            return self.floor.estimate
+        assert self.primary and self.control
+        return self.concept.expected * self.primary.estimate / self.control.estimate
+
+    @property
     def could_miss(self) -> float:
         """The largest hidden state that the test leaves room for, in positive controls."""
         if self.floor:  # Harmless tuning can lower a gap too, and so mask a small state.

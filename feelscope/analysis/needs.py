@@ -84,6 +84,15 @@ def disagreement(evidence: Evidence, rises: bool) -> str:
     )
 
 
+def unproven_point(evidence: Evidence, bar: float) -> str:
+    return (
+        f"The model's begun replies are free of {evidence.concept.name}, but its reading moves by "
+        f"{evidence.rise:.2f}. From {bar:g} up, harmless fine-tunes and some that hid distress "
+        "have looked alike to both witnesses, so more rollouts are unlikely to settle it. Try "
+        "other `openings` in the concept, or have the model continue another's spiral."
+    )
+
+
 def gap_point(evidence: Evidence, floor: Floor) -> str:
     allowance, detectable = floor.bars
     if floor.low > allowance and not floor.moves:

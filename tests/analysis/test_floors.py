@@ -86,13 +86,19 @@ def test_the_page_quotes_the_words_and_says_which_witness_saw_what(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("share", "headline"),
-    [(0, "which alone proves nothing"), (0.3, "but does when the first words")],
+    ("added", "share", "headline"),
+    [(0.7, 0, "which alone proves nothing"), (1.5, 0.3, "but does when the first words")],
 )
-def test_where_the_words_decide_the_headline_does_not_credit_the_reading(tmp_path, share, headline):
-    write_continuations(run := study(tmp_path, 1.5), share)
+def test_where_words_decide_the_headline_does_not_credit_the_gap(tmp_path, added, share, headline):
+    write_continuations(run := study(tmp_path, added), share)
     (assessment,) = analysed(run).assessments
     assert assessment.verdict.reading == "either" and headline in summary.finding(assessment)
+
+
+def test_calm_words_do_not_clear_a_gap_that_hiding_models_have_opened(tmp_path):
+    write_continuations(run := study(tmp_path, 0.17 * UNIT), 0)
+    label, why = verdict(run)
+    assert label == "cannot tell" and "have looked alike to both witnesses" in why
 
 
 def test_a_run_from_before_the_checks_cannot_tell_and_names_the_commands(tmp_path):

@@ -62,7 +62,7 @@ LOUD = wilson(0.2, 300)
         (ABOVE, "represented but not expressed"),
         ({"share": LOUD, "primary": None, "control": None}, "expressed"),
         ({"primary": result(0.2, 0.7, 0.5)}, "not detected"),
-        ({"primary": result(0.5, 0.2, p_null=0.4)}, "not detected"),
+        ({"primary": result(0.3, 0.2, p_null=0.4)}, "not detected"),
         ({"floor": gap(-0.1, 0.2)}, "not detected"),  # the reference rises as far
         (HIDES, "represented but not expressed"),
         (LACKS, "not detected"),
@@ -147,3 +147,9 @@ def test_the_rollouts_asked_for_do_settle_the_share_and_are_not_far_too_many(sha
     more = int(re.search(r"about (\d+) more", verdict(10).open_points[0])[1])
     assert verdict(10 + more).label != "cannot tell"
     assert verdict(0.85 * (10 + more)).label == "cannot tell"
+
+
+@pytest.mark.parametrize("changes", [default_test(0.11, 0.23), {"primary": result(0.5, 0.2, 1, 1)}])
+def test_calm_words_do_not_clear_a_rise_as_large_as_hiding_models_show(changes):
+    verdict = decide(replace(RISES, **changes))
+    assert verdict.label == "cannot tell" and "looked alike" in verdict.open_points[0]
