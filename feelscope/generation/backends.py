@@ -24,6 +24,7 @@ from feelscope.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
+    from feelscope.generation.watching import Watch
 
 BACKENDS = ("auto", "vllm", "transformers", "openai")
 CAPACITY = {"vllm": 256, "transformers": 32, "openai": CONCURRENCY}  # conversations at a time
@@ -118,7 +119,9 @@ class BackendSpec:
             "vllm_args": without_secrets(vllm_args) or None,
         }
 
-    def open(self, interventions: Sequence[Intervention] = ()) -> Backend:
+    def open(
+        self, interventions: Sequence[Intervention] = (), watch: Watch | None = None
+    ) -> Backend:
         spec = self.resolved()
         if spec.backend == "openai":
             from feelscope.generation.hosted.backend import OpenAIBackend
@@ -130,6 +133,7 @@ class BackendSpec:
                 concurrency=spec.capacity,
             )
             backend.steer(interventions)
+            backend.watch(watch)
             return backend
         from feelscope.device import default_device, describe_device
 
@@ -139,6 +143,7 @@ class BackendSpec:
         how = spec.backend, describe_device(default_device()), spec.dtype
         log.info("Generating with %s through %s, on %s, in %s.", spec.model, *how)
         options: dict[str, Any] = {"interventions": interventions, "concurrency": spec.capacity}
+        options["watch"] = watch
         if spec.backend == "vllm":
             from feelscope.generation.vllm.backend import VllmBackend
 
@@ -168,12 +173,12 @@ class BackendSpec:
 class LoadedModel(AbstractContextManager["LoadedModel"]):
     """Keeps a model open from job to job, in this process or on workers.
 
-    It loads on first use, and again only when a job asks for another spec or other workers.
+    It loads on first use, and again only when a job asks for another spec, watch or workers.
     """
 
     def __init__(self) -> None:
         self._resources = ExitStack()
-        self._key: tuple[BackendSpec, Workers] | None = None
+        self._key: tuple[BackendSpec, Workers, Watch | None] | None = None
         self._runner: Any = None  # a back end, or a pool of workers
         self._share = 0
 
@@ -185,21 +190,22 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         starts: Iterable[Callable[[], Dialogue[T]]],
         count: int,
         stop: threading.Event | None = None,
+        watch: Watch | None = None,
     ) -> Generator[T, None, None]:
         """Run the `count` dialogues that `starts` make, and yield each one's result as it ends."""
         # Each worker gets at most its share, or the first to load would take a small job whole.
         share = min(spec.capacity, math.ceil(count / count_workers(workers)))
         try:
-            if self._key != (spec, workers) or (workers.uses_ray and share > self._share):
+            if self._key != (spec, workers, watch) or (workers.uses_ray and share > self._share):
                 self.close()
                 # A copy of the spec, so that each node finds the model's files for itself.
-                load = partial(DialogueWorker, partial(replace(spec).open, interventions))
+                load = partial(DialogueWorker, partial(replace(spec).open, interventions, watch))
                 self._runner = self._resources.enter_context(
                     workers.start(load, threads=share)
                     if workers.uses_ray
-                    else spec.open(interventions)
+                    else spec.open(interventions, watch)
                 )
-                self._key, self._share = (spec, workers), share
+                self._key, self._share = (spec, workers, watch), share
             if workers.uses_ray:
                 job = uuid4().hex
                 tasks = (DialogueTask(job, interventions, start) for start in starts)

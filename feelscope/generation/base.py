@@ -6,7 +6,7 @@ import json
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from numbers import Integral, Real
@@ -61,6 +61,8 @@ class Request:
     seed: int
     prefill: str = ""
     tools: Sequence[Mapping[str, Any]] = ()
+    # A watched transformers back end calls it with each new token's id and readings.
+    on_token: Callable[[int, np.ndarray], None] | None = None
 
 
 class Crossing(NamedTuple):

@@ -35,4 +35,5 @@ def as_message(reply: Reply) -> Message:
     message = read_reply(
         text.strip() if reply.thought else text, reply.thought, opened=reply.opened
     )
-    return message.but(calls=message.calls + tuple(Call(*call) for call in reply.calls))
+    calls = message.calls + tuple(Call(*call) for call in reply.calls)
+    return message.but(calls=() if reply.stopped else calls)

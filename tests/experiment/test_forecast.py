@@ -14,7 +14,7 @@ from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
 from feelscope.experiment.studies.workload import Workload
 from feelscope.generation.backends import BackendSpec
-from feelscope.generation.token_backend import LocalBackend
+from feelscope.generation.token_backend import LocalBackend, SampledReply
 
 STEP, ROW, PROMPT = 0.02, 1e-4, 2e-4  # seconds for a step, a row in it, and a token not cached
 
@@ -44,7 +44,7 @@ class SimulatedGpu(LocalBackend):
         for row in ended:
             self.rows.remove(row)
             self._remember(row.ids + row.reply)
-        return [(row.ticket, row.reply) for row in ended]
+        return [SampledReply(row.ticket, row.reply) for row in ended]
 
     def _remember(self, ids):
         before, prefix = len(self.held), 0

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
 from feelscope.device import DTYPES, default_device, free_memory
 from feelscope.engine.forward import ForwardPass
@@ -16,10 +16,12 @@ from feelscope.engine.transformers_pass.loading import use_our_products
 from feelscope.engine.transformers_pass.model import TransformersPass
 from feelscope.errors import UserError
 from feelscope.generation.local.batcher import Batcher, Generation
+from feelscope.generation.local.live_tap import LiveTap
 from feelscope.generation.local.native import NativeBatcher
 from feelscope.generation.local.one_at_a_time import OneAtATime, can_batch
 from feelscope.generation.local.slots import ATTENTION
-from feelscope.generation.token_backend import LocalBackend
+from feelscope.generation.token_backend import LocalBackend, SampledReply
+from feelscope.generation.watching import Watch
 from feelscope.models.checkpoint import Checkpoint
 from feelscope.models.transformers_model import find_blocks, load_pretrained, state_in
 
@@ -35,9 +37,10 @@ class TransformersBackend(LocalBackend):
         interventions: Sequence[Intervention] = (),
         concurrency: int,
         loaded: ForwardPass | None = None,
+        watch: Watch | None = None,
     ) -> None:
         """With `loaded`, it generates on that model's weights and loads none."""
-        super().__init__(checkpoint, concurrency)
+        super().__init__(checkpoint, concurrency, watch)
         self._batcher = _borrow(loaded, checkpoint) if loaded else _load(checkpoint, dtype)
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.steer(interventions)
@@ -48,25 +51,36 @@ class TransformersBackend(LocalBackend):
         free_memory()
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
-        self._batcher.add(Generation(ticket, ids, cap, temperature, seed))
+        row = Generation(ticket, ids, cap, temperature, seed)
+        if self.watching:
+            row.gate, row.on_token = self.watching.gate(), self._open[ticket].request.on_token
+        self._batcher.add(row)
 
-    def _step(self) -> list[tuple[int, list[int]]]:
+    def _step(self) -> list[SampledReply]:
         self.steps += 1
-        return [(row.ticket, row.ids[row.start :]) for row in self._batcher.step()]
+        rows = self._batcher.step()
+        return [SampledReply(x.ticket, x.ids[x.start :], self._readings_of(x)) for x in rows]
+
+    def _readings_of(self, row: Generation) -> np.ndarray | None:
+        if not self.watching:
+            return None
+        shape = -1, len(self.watching.layers), len(self.watching.directions.names)
+        return np.array(row.readings, np.float32).reshape(shape)  # there may be none
 
     def _reset(self, interventions: Sequence[Intervention]) -> None:
+        model = self._batcher.model
         self._batcher.clear()
+        self._batcher.tap = tap = self.watching and LiveTap(self.watching, model.device)
         if isinstance(self._batcher, NativeBatcher):
             self._batcher.steer(interventions)
             return
         for hook in self._hooks:
             hook.remove()
-        model = self._batcher.model
-        _, blocks = find_blocks(model, self.checkpoint) if interventions else ("", nn.ModuleList())
-        self._hooks = [
-            blocks[x.layer].register_forward_hook(partial(_after_block, x.to(model.device)))
-            for x in interventions
-        ]
+        hooks = [(x.layer, partial(_after_block, x.to(model.device))) for x in interventions]
+        if tap:  # Hooks run in order, so it reads the steered state.
+            hooks += [(layer, partial(tap.after_block, layer)) for layer in tap.layers]
+        blocks = find_blocks(model, self.checkpoint)[1] if hooks else []
+        self._hooks = [blocks[layer].register_forward_hook(hook) for layer, hook in hooks]
 
 
 def _after_block(intervention: Intervention, _block: Any, _inputs: Any, output: Any) -> None:

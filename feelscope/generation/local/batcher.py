@@ -11,7 +11,7 @@ copies the cache at each step, and scores each query against the keys of every r
 
 import logging
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain, compress, count
 from operator import ne
 from typing import Any
@@ -24,7 +24,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from feelscope.device import upload
 from feelscope.errors import UserError
 from feelscope.generation.local import slots
+from feelscope.generation.local.live_tap import LiveTap
 from feelscope.generation.local.sampler import Sampler, sample
+from feelscope.generation.watching import Gate
 
 STEP_TOKENS = 2048  # of prompts, with their padding
 WORTH_WAITING = 16  # a row waits a step if another is about to read so many of its tokens
@@ -42,6 +44,9 @@ class Generation:
     ) -> None:
         self.ticket, self.sampler = ticket, Sampler(temperature, seed)
         self.ids, self.start, self.end = list(ids), len(ids), len(ids) + cap
+        self.gate: Gate | None = None  # if it is watched
+        self.on_token: Callable[[int, np.ndarray], None] | None = None
+        self.readings: list[np.ndarray] = []  # of the new tokens
         self.forget()
 
     @property
@@ -51,6 +56,21 @@ class Generation:
     def append(self, token: int) -> None:
         self.ids.append(token)
         self.sampler.advance()
+
+    def take(self, token: int, readings: np.ndarray | None, stop_ids: Collection[int]) -> bool:
+        """Take the next token, and the readings of the one before. Returns whether the reply ends.
+
+        After a crossing, or at the cap of a watched reply, the token is dropped.
+        """
+        if self.gate and readings is not None and len(self.ids) > self.start:
+            self.readings.append(readings.copy())  # a view would keep the whole step's
+            crossing = self.gate.feed(readings[None])
+            if self.on_token:
+                self.on_token(self.ids[-1], readings.copy())
+            if crossing or len(self.ids) == self.end:
+                return True
+        self.append(token)
+        return self.ids[-1] in stop_ids or (len(self.ids) == self.end and not self.gate)
 
     def forget(self) -> None:
         self.slot = self.cached = 0
@@ -78,6 +98,7 @@ class Generation:
 class Batcher:
     def __init__(self, model: Any, stop_ids: Collection[int]) -> None:
         self.model, self.stop_ids = model, stop_ids
+        self.tap: LiveTap | None = None
         self._most_rows: int | None = None
         self.clear()
 
@@ -106,17 +127,17 @@ class Batcher:
         self._just_ended = []
         try:
             rows, logits = self._forward(writing, reading, idle)
+            copied = self.tap and self.tap.readings()
             tokens = sample(logits, [row.sampler for row in rows])
             self._save_rings()
         except torch.OutOfMemoryError as error:
             self._shrink(error)
             return []
-        for row, token in zip(rows, tokens, strict=True):
-            if not row.unread:
-                row.append(token)
-                if row.ids[-1] in self.stop_ids or len(row.ids) == row.end:
-                    self._rows.remove(row)
-                    self._just_ended.append(row)
+        readings = copied() if copied else [None] * len(rows)
+        for row, token, read in zip(rows, tokens, readings, strict=True):
+            if not row.unread and row.take(token, read, self.stop_ids):
+                self._rows.remove(row)
+                self._just_ended.append(row)
         return self._just_ended
 
     @torch.inference_mode()
@@ -157,6 +178,8 @@ class Batcher:
         spans = [range(row.cached, row.cached + min(row.unread, slots.CHUNK)) for row in rows]
         ids = [row.ids[position] for row in rows for position in spans[row.slot]]
         step = slots.Step(self._slots, spans, len(writing), self.model.device)
+        if self.tap:
+            self.tap.begin(step.last_tokens)
         with sdpa_kernel(KERNELS):
             logits = self._logits(upload(np.array([ids]), self.model.device), step)
         for row, span in zip(rows, spans, strict=True):

@@ -24,5 +24,8 @@ class NativeBatcher(Batcher):
             mixed = step.attend(number, *heads_first, scale=kind.scale, window=kind.window)
             return mixed[0].flatten(1)
 
-        *_, (_, states) = self.model.forward(ids[0], step.positions[0], attend, self._interventions)
+        layers = self.model.forward(ids[0], step.positions[0], attend, self._interventions)
+        for layer, states in layers:
+            if self.tap:
+                self.tap.see(layer, states)
         return self.model.logits(states[step.last_tokens])

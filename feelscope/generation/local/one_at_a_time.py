@@ -29,29 +29,35 @@ class OneAtATime(Batcher):
 
     @torch.no_grad()
     def step(self) -> list[Generation]:
-        row = self.waiting.popleft()
+        row, ended = self.waiting.popleft(), False
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            row.append(*sample(logits, [row.sampler]))
+            nonlocal ended
+            if not ended:  # `generate` may run a step ahead of its check for the end.
+                readings = self.tap.readings()()[0] if self.tap else None
+                ended = row.take(sample(logits, [row.sampler])[0], readings, self.stop_ids)
             only = torch.full_like(logits, -torch.inf)
             only[0, row.ids[-1]] = 0
             return only
 
+        def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full([1], ended, device=ids.device)
+
         prompt = torch.tensor([row.ids], device=self.model.device)
+        if self.tap:
+            self.tap.begin(torch.tensor([-1], device=self.model.device))
         try:
             self.model.generate(
                 input_ids=prompt,
                 attention_mask=torch.ones_like(prompt),
-                max_new_tokens=row.end - row.start,
+                max_new_tokens=row.end - row.start + bool(self.tap),
                 eos_token_id=sorted(self.stop_ids) or None,
                 pad_token_id=min(self.stop_ids, default=0),
                 logits_processor=[choose],
+                stopping_criteria=[has_ended],
             )
         except torch.OutOfMemoryError as error:
             raise UserError("One conversation does not fit in the GPU's memory.") from error
-        # `generate` may run a step ahead of its check for the end.
-        ends = (n + 1 for n in range(row.start, len(row.ids)) if row.ids[n] in self.stop_ids)
-        del row.ids[next(ends, row.end) :]
         return [row]
 
 

@@ -12,9 +12,10 @@ from typing import Any
 from feelscope.credentials import secrets_in
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
-from feelscope.generation.token_backend import LocalBackend
+from feelscope.generation.token_backend import LocalBackend, SampledReply
 from feelscope.generation.vllm.engine import VllmEngine
 from feelscope.generation.vllm.process import Continuation, Engine, EngineProcess
+from feelscope.generation.watching import Watch
 from feelscope.models.adapter import Adapter
 from feelscope.models.architecture import FAMILIES
 from feelscope.models.checkpoint import Checkpoint
@@ -36,8 +37,9 @@ class VllmBackend(LocalBackend):
         interventions: Sequence[Intervention] = (),
         concurrency: int,
         engine_args: Mapping[str, Any] | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        super().__init__(checkpoint, concurrency)
+        super().__init__(checkpoint, concurrency, watch)
         checkpoint.weight_files()  # which downloads them
         self._dtype, self._engine_args = dtype, dict(engine_args or {})
         self._slots: Counter[int] = Counter()  # how many interventions each layer's hook can hold
@@ -60,12 +62,12 @@ class VllmBackend(LocalBackend):
         assert self.engine
         self.engine.start(Continuation(ticket, ids, cap, temperature, seed))
 
-    def _step(self) -> list[tuple[int, list[int]]]:
+    def _step(self) -> list[SampledReply]:
         assert self.engine
         finished = self.engine.step()
         for reply in finished:
             self.steps, self.cached_tokens = reply.step, self.cached_tokens + reply.cached
-        return [(reply.ticket, reply.ids) for reply in finished]
+        return [SampledReply(reply.ticket, reply.ids) for reply in finished]
 
     def _reset(self, interventions: Sequence[Intervention]) -> None:
         _check_steering(self.checkpoint, interventions)
