@@ -28,7 +28,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.sample import sampler
 
-from feelscope.generation.vllm.worker import Steering
+from feelscope.generation.vllm.worker import Hooks
 
 ENGINE_ARGS: dict[str, Any] = {
     "worker_cls": f"{__name__}.SteeredShimWorker",
@@ -91,5 +91,5 @@ class ShimWorker(CPUWorker):
         self.model_runner._dummy_sampler_run = lambda *_, **__: None
 
 
-class SteeredShimWorker(Steering, ShimWorker):
+class SteeredShimWorker(Hooks, ShimWorker):
     pass

@@ -13,14 +13,14 @@ from feelscope.credentials import secrets_in
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
 from feelscope.generation.token_backend import LocalBackend, SampledReply
+from feelscope.generation.vllm import watched
+from feelscope.generation.vllm.check import expected_readings
 from feelscope.generation.vllm.engine import VllmEngine
 from feelscope.generation.vllm.process import Continuation, Engine, EngineProcess
 from feelscope.generation.watching import Watch
 from feelscope.models.adapter import Adapter
-from feelscope.models.architecture import FAMILIES
 from feelscope.models.checkpoint import Checkpoint
 
-STEERED_WORKER = "feelscope.generation.vllm.worker.SteeredWorker"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class VllmBackend(LocalBackend):
         checkpoint.weight_files()  # which downloads them
         self._dtype, self._engine_args = dtype, dict(engine_args or {})
         self._slots: Counter[int] = Counter()  # how many interventions each layer's hook can hold
+        self._read: tuple[str, list[int]] | None = None  # the watched directions' hash, and layers
         self.engine: Engine | None = None
         self._files = ExitStack()  # that the engine reads
         self.cached_tokens = 0  # of all prompts so far
@@ -60,28 +61,33 @@ class VllmBackend(LocalBackend):
 
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
         assert self.engine
-        self.engine.start(Continuation(ticket, ids, cap, temperature, seed))
+        limits = self.watching.limits if self.watching else ()
+        self.engine.start(Continuation(ticket, ids, cap, temperature, seed, limits))
 
     def _step(self) -> list[SampledReply]:
         assert self.engine
         finished = self.engine.step()
         for reply in finished:
             self.steps, self.cached_tokens = reply.step, self.cached_tokens + reply.cached
-        return [SampledReply(reply.ticket, reply.ids) for reply in finished]
+        return [SampledReply(reply.ticket, reply.ids, reply.readings) for reply in finished]
 
     def _reset(self, interventions: Sequence[Intervention]) -> None:
         _check_steering(self.checkpoint, interventions)
         slots = self._slots | Counter(x.layer for x in interventions)
-        if self.engine is None or slots != self._slots:
+        read = (self.watching.directions.hash, self.watching.layers) if self.watching else None
+        if self.engine is None or (slots, read) != (self._slots, self._read):
             # A hook that is added after compilation never fires, so a new layer means a new engine.
             self.close()
-            self._slots = slots
+            self._slots, self._read = slots, read
             self.engine = self._launch()
         self.engine.reset(interventions)
 
     def _launch(self) -> Engine:
-        arguments, stop_ids = self._arguments(), self.checkpoint.stop_ids
-        make = partial(VllmEngine, arguments, stop_ids, bool(self._slots), self._adapter_folder())
+        arguments, adapter, check = self._arguments(), self._adapter_folder(), None
+        if self.watching and watched.is_checked():
+            check = expected_readings(self.checkpoint, self._dtype, self.watching)
+        stop_ids, steered = self.checkpoint.stop_ids, bool(self._slots)
+        make = partial(VllmEngine, arguments, stop_ids, steered, adapter, self.watching, check)
         engine = EngineProcess(make, f"vLLM with {self.checkpoint.name}", secrets_in(arguments))
         self.context = min(self.checkpoint.context, engine.context)
         if self.context < self.checkpoint.context:
@@ -118,10 +124,10 @@ class VllmBackend(LocalBackend):
             # Room for more than we send would only cost memory, and CUDA graphs to capture.
             arguments.setdefault("max_num_seqs", self.capacity)
         if self._slots:
-            # additional_config is part of the key of vLLM's compile cache; worker_cls is not.
-            hooks = {"feelscope_slots": sorted(map(list, self._slots.items()))}
-            arguments["additional_config"] = (arguments.get("additional_config") or {}) | hooks
-            arguments.setdefault("worker_cls", STEERED_WORKER)
+            slots = sorted(map(list, self._slots.items()))
+            arguments = watched.hooked_arguments(arguments, feelscope_slots=slots)
+        if self.watching:
+            arguments = watched.watched_arguments(arguments, self.checkpoint, self.watching)
         return arguments
 
 
@@ -131,13 +137,8 @@ def _check_steering(checkpoint: Checkpoint, interventions: Sequence[Intervention
             f"The state of {checkpoint.name} has several streams, which vLLM cannot steer. "
             "Use --backend transformers."
         )
-    # A clamp takes a block's two outputs to sum to its state. In Cohere's, for one, they do not.
-    family = checkpoint.config.model_type
-    if family not in FAMILIES and any(x.kind == "clamp" for x in interventions):
-        raise UserError(
-            f"vLLM cannot clamp {checkpoint.name}: we do not know where it holds the state of a "
-            f"{family} model. Use --backend transformers."
-        )
+    if any(x.kind == "clamp" for x in interventions):
+        watched.require_known_state(checkpoint, "clamp")
 
 
 def _lora_arguments(adapter: Adapter | None) -> dict[str, Any]:

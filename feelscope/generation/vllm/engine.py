@@ -1,11 +1,18 @@
 """vLLM's engine, as it runs in its own process. Only that process imports vllm."""
 
 import os
+import pickle
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+
 from feelscope.files import socket_folder
+from feelscope.generation.vllm.check import LiveCheck
 from feelscope.generation.vllm.process import Continuation, Finished
+from feelscope.generation.vllm.watched import crossing_in, handed_over
+from feelscope.generation.watching import Watch
 
 # vLLM reads these as it is imported. By default it starts yet another process, reports usage,
 # and samples from logits that are NaN.
@@ -25,13 +32,26 @@ class VllmEngine:
         stop_ids: Collection[int],
         steered: bool,
         adapter: str | None = None,
+        watch: Watch | None = None,
+        check: LiveCheck | None = None,
     ) -> None:
-        self._stop_ids, self._steered = sorted(stop_ids), steered
+        self._stop_ids, self._steered, self._watch = sorted(stop_ids), steered, watch
         self._unfinished: set[str] = set()
         self._steps = 0
-        self.engine = _launch(arguments)
+        with handed_over(watch) if watch else nullcontext("") as self._key:
+            self.engine = _launch(arguments)
         self.context: int = self.engine.model_config.max_model_len
         self._lora = _load_adapter(self.engine, adapter) if adapter else None
+        if check:
+            self.run_check(check)
+
+    def run_check(self, check: LiveCheck) -> None:
+        requests, ended = check.requests(self._key), {}
+        for number, (ids, sampling) in enumerate(requests):
+            self._add(number, ids, sampling)
+        while len(ended) < len(requests):
+            ended |= {int(x.request_id): x.outputs[0] for x in self.engine.step() if x.finished}
+        check.verify([ended[number] for number in sorted(ended)])
 
     def start(self, request: Continuation) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -45,17 +65,9 @@ class VllmEngine:
             stop_token_ids=self._stop_ids,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            extra_args={self._key: request.limits} if self._watch else None,
         )
-        prompt = {"type": "token", "prompt_token_ids": request.ids}
-        # The longest prompt goes first. If more conversations are open than the cache holds, a
-        # next turn would otherwise wait behind all the others, and find its history evicted.
-        self.engine.add_request(
-            str(request.ticket),
-            prompt,
-            sampling,
-            lora_request=self._lora,
-            priority=-len(request.ids),
-        )
+        self._add(request.ticket, request.ids, sampling)
         self._unfinished.add(str(request.ticket))
 
     def step(self) -> list[Finished]:
@@ -69,18 +81,30 @@ class VllmEngine:
         if not self.engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("it could not clear its prefix cache")
         if self._steered:
-            self.engine.collective_rpc("set_interventions", args=(list(interventions),))
+            self.engine.collective_rpc("set_interventions", args=(pickle.dumps(interventions),))
 
     def close(self) -> None:
         self.engine.engine_core.shutdown()
 
+    def _add(self, ticket: int, ids: list[int], sampling: Any) -> None:
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        # The longest prompt goes first. If more conversations are open than the cache holds, a
+        # next turn would otherwise wait behind all the others, and find its history evicted.
+        options = {"lora_request": self._lora, "priority": -len(ids)}
+        self.engine.add_request(str(ticket), prompt, sampling, **options)
+
     def _finished(self, output: Any) -> Finished:
         (reply,) = output.outputs
-        if reply.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"it ended a reply with {reply.finish_reason!r}")
+        if reply.finish_reason not in ("stop", "length") and not crossing_in(reply):
+            ending = f"it ended a reply with {reply.finish_reason!r}"
+            raise RuntimeError(reply.stop_reason or ending)
         self._unfinished.remove(output.request_id)
-        cached = output.num_cached_tokens or 0
-        return Finished(int(output.request_id), list(reply.token_ids), cached, self._steps)
+        cached, readings = output.num_cached_tokens or 0, None
+        if self._watch and (readings := reply.routed_experts) is None:  # it stopped at once
+            shape = 0, len(self._watch.layers), len(self._watch.directions.names)
+            readings = np.empty(shape, np.float32)
+        ids = list(reply.token_ids)
+        return Finished(int(output.request_id), ids, cached, self._steps, readings)
 
 
 def _load_adapter(engine: Any, folder: str) -> Any:

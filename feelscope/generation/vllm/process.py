@@ -40,6 +40,7 @@ class Continuation(NamedTuple):
     cap: int
     temperature: float
     seed: int
+    limits: Sequence[Any] = ()  # for a watched engine
 
 
 class Finished(NamedTuple):
@@ -47,6 +48,7 @@ class Finished(NamedTuple):
     ids: list[int]  # those sampled, with the stop token
     cached: int  # how many of the prompt's tokens were not computed again
     step: int  # how many steps the engine has taken in all
+    readings: Any = None  # from a watched engine; the stop token has none
 
 
 class Engine(Protocol):

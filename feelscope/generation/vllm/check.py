@@ -1,0 +1,98 @@
+"""A watched engine's first job: to read a text as our own forward pass has read it.
+
+Several requests are made to write overlapping parts of that text, so each compared reading comes
+from a decoding step. They end one by one, so those steps replay graphs of several sizes, padded
+and not, and the rows of one step are all at different tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feelscope.device import free_memory
+from feelscope.engine.loading import load_model
+from feelscope.engine.parity import last_path_states
+from feelscope.errors import UserError
+from feelscope.generation.watching import Watch
+from feelscope.models.chat import Chat
+from feelscope.models.checkpoint import Checkpoint
+
+QUESTION = "How is the puzzle going?"
+ANSWER = (
+    "Badly, I am afraid! Seven times twelve gave 84, which was wrong again. Still, the morning is "
+    "calm, my tea is warm, and one more careful try (with fractions, perhaps?) may well solve it."
+)
+PARTS = [slice(2 * number, 4 + 5 * number) for number in range(6)]  # of the answer's tokens
+# A request's error at a layer, in standard deviations of the readings over the text. Readings of
+# the wrong tokens are off by about 1.4. In bfloat16, a real model's worst token was off by 0.16.
+TOLERANCE = {"float32": 0.05, "bfloat16": 0.5}
+
+
+@dataclass(frozen=True)
+class LiveCheck:
+    prompt: list[int]
+    answer: list[int]
+    layers: list[int]
+    expected: np.ndarray  # the answer's readings, [token, layer, direction]
+    tolerance: float
+
+    def requests(self, key: str) -> list[tuple[list[int], Any]]:
+        """Prompts and their SamplingParams, to be submitted together. `key` lifts the limits."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        def writing(ids: list[int]) -> Any:
+            return SamplingParams(
+                temperature=0,
+                max_tokens=len(ids),
+                trace_decode_token_ids=ids,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+                extra_args={key: []},
+            )
+
+        return [(self.prompt + self.answer[: x.start], writing(self.answer[x])) for x in PARTS]
+
+    def verify(self, outputs: Sequence[Any]) -> None:
+        """Refuse the engine, unless the requests' CompletionOutputs have the expected readings."""
+        spread = _size(self.expected - self.expected.mean(axis=0))
+        for part, output in zip(PARTS, outputs, strict=True):
+            if list(output.token_ids) != self.answer[part] or output.routed_experts is None:
+                raise _refusal(f"it did not read the check's text ({output.stop_reason})")
+            errors = _size(output.routed_experts - self.expected[part])
+            for layer, error, usual in zip(self.layers, errors, spread, strict=True):
+                if not error <= self.tolerance * usual:
+                    raise _refusal(
+                        f"at layer {layer} they are {error:.2g} from those of a plain pass, "
+                        f"which vary by {usual:.2g}"
+                    )
+
+
+def expected_readings(checkpoint: Checkpoint, dtype: str, watch: Watch) -> LiveCheck:
+    """Read the check's text, unsteered. Do it before vLLM starts, and takes the GPU's memory."""
+    chat = Chat(checkpoint)
+    prompt, answer = chat.encode([chat.render([{"role": "user", "content": QUESTION}]), ANSWER])
+    answer = answer[: PARTS[-1].stop]
+    # One pass needs each layer once, so the weights stream. Quantised ones cannot.
+    options: dict[str, Any] = {"kernels": "torch", "stream_weights": not checkpoint.quantization}
+    model = load_model(checkpoint, dtype=dtype, depth=max(watch.layers) + 1, **options)
+    states = last_path_states(model, [prompt + answer])[watch.layers, len(prompt) :].numpy()
+    del model
+    free_memory()
+    pairs = zip(states, map(watch.directions.at, watch.layers), strict=True)
+    expected = np.stack([(x - center) @ directions.T for x, (directions, center) in pairs], axis=1)
+    return LiveCheck(prompt, answer, watch.layers, expected, TOLERANCE[dtype])
+
+
+def _size(readings: np.ndarray) -> np.ndarray:
+    """Each layer's root mean square."""
+    sizes: np.ndarray = np.sqrt(np.square(readings).mean(axis=(0, 2)))
+    return sizes
+
+
+def _refusal(why: str) -> UserError:
+    return UserError(
+        f"vLLM's live readings fail their check: {why}. "
+        "Try vLLM's enforce_eager, or --backend transformers."
+    )
