@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.special import ndtr
 
 from feelscope.directions.probing.examples import Examples
+from feelscope.directions.probing.search import Search
 from feelscope.directions.probing.training import train_probe
 from feelscope.engine.pooling import MEAN
 
@@ -50,9 +52,19 @@ class World:
         options = {"poolings": [MEAN], "seed": seed} | options
         return train_probe(examples, lambda layer, _: states[layer], range(self.layers), **options)
 
+    def trial(self, seed, fpr):
+        """The nested procedure alone, which is quicker: its ranking, and the probe's truth."""
+        examples, states = self.draw(seed)
+        search = Search(examples, lambda layer, _: states[layer], seed, torch.device("cpu"))
+        layers = list(range(self.layers))
+        search.fit(layers, [MEAN])
+        held = search.nested(list(search.fits))
+        probe, _ = search.directions(layers, search.best(list(search.fits)), fpr)
+        return held.ranking(examples.targets, examples.groups), self.truth(probe)
+
     def truth(self, probe):
-        """The saved probe's AUROC on new groups, and the shares of their negatives and of their
-        positives that it flags, and its recall at a false-positive rate of exactly 5%."""
+        """The saved probe's AUROC on new groups, the share of their negatives that it flags, and
+        its recall at a false-positive rate of exactly 5%."""
         layer = probe.primary_layer
         (direction,), center = probe.at(layer)
         moved = direction[0] * self.effect * (layer == self.layers - 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from feelscope.directions.probing.examples import Splits
-from feelscope.directions.probing.measures import outranked
+from feelscope.directions.probing.measures import Ranking, outranked, to_logits, within
 from feelscope.directions.probing.ridge import Features, ridge
 
 # AUROCs that differ by less than this are a tie, which the wider gap between the classes breaks.
@@ -48,12 +48,17 @@ class HeldOut:
         """Each example's scores [example, K], from the fit and the choice that lack its fold."""
         return self.scores[self.splits.fold, np.arange(len(self.splits.fold))]
 
-    @property
-    def wobble(self) -> np.ndarray:
-        """The variance [K] that the draw of the training groups gives a score, by the jackknife."""
-        folds = self.splits.folds
-        outside = ~self.splits.parts[:folds, :, None]
-        return (folds - 1) * self.scores[:folds].var(0, where=outside).mean(0)
+    def ranking(self, targets: np.ndarray, groups: np.ndarray) -> Ranking:
+        """How the tested scores rank. The other fits that lack an example show their noise."""
+        folds, outside = self.splits.folds, ~self.splits.parts[..., None]
+        jackknife = (folds - 1) * self.scores[:folds].var(0, where=outside[:folds]).mean(0)
+        noise = jackknife / np.maximum(within(self.tested, targets), jackknife + 1e-12)
+        return Ranking(self.tested, targets, groups, float(noise.mean()), folds)
+
+    def logits(self, targets: np.ndarray) -> np.ndarray:
+        """The tested scores as logits."""
+        slope, intercept = to_logits(self.tested, targets)
+        return slope * self.tested + intercept
 
 
 def merit(scores: np.ndarray, targets: np.ndarray) -> float:

@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, stdtrit
+from scipy.special import bdtr, ndtr, ndtri, stdtrit
 
 TAIL = 0.025
-GRID = np.linspace(0, 1, 10_001)
+GRID = np.arange(10_001) / 10_000
 
 
 class Measured(NamedTuple):
@@ -19,11 +19,17 @@ class Measured(NamedTuple):
 class Ranking:
     """How well `scores` rank `targets`. Both are [example, K], and figures are means over K.
 
-    `wobble` [K] is the variance that the draw of the training groups gives a score.
+    `noise` is the share of a score's variance that is due to the draw of the training groups, if
+    those are the scored groups themselves, dealt into `folds`.
     """
 
     def __init__(
-        self, scores: np.ndarray, targets: np.ndarray, groups: np.ndarray, wobble: np.ndarray
+        self,
+        scores: np.ndarray,
+        targets: np.ndarray,
+        groups: np.ndarray,
+        noise: float = 0,
+        folds: int = 1,
     ) -> None:
         self._scores, self._targets, self._groups = scores, targets, groups
         self._positives, self._negatives = targets.sum(0), (~targets).sum(0)
@@ -43,7 +49,9 @@ class Ranking:
         self._quantile = stdtrit(self._freedom, 1 - TAIL)
         # Each fold is also training data to the others, so their errors agree. That doubles the
         # part of the variance that is due to noise in the weights.
-        self._shared = 1 + np.mean(wobble / np.maximum(within(scores, targets), wobble + 1e-12))
+        self._shared = 1 + noise
+        # The saved probe is the mean of the folds', which has less of that noise and may do better.
+        self._gain = (1 - noise / folds) ** -0.5
 
     def auroc(self) -> Measured:
         """The AUROC, with a score interval, which keeps a width where few examples part cleanly."""
@@ -52,7 +60,8 @@ class Ranking:
         effect = max(seen, self._design_effect(self._places.mean(1)))
         reach = self._quantile * np.sqrt(self._shared * effect * self._variance_at(GRID))
         inside = GRID[np.abs(GRID - self._auroc) <= reach + GRID[1]]
-        return Measured(self._auroc, inside[0], inside[-1])
+        high = max(inside[-1], ndtr(ndtri(inside[-1]) * self._gain))
+        return Measured(self._auroc, inside[0], round(high, 4))
 
     def beats(self, other: "Ranking") -> bool:
         """Whether the 95% interval of the difference in AUROC, paired by group, is above 0."""
@@ -102,10 +111,10 @@ class Ranking:
     def _degrees_of_freedom(self) -> float:
         """Satterthwaite's, from the groups that hold each class. Uneven groups count as fewer."""
         sides = np.concatenate([self._targets, ~self._targets], axis=1).T
-        groups = np.array([_evenly(self._groups[side]) for side in sides])
+        groups = np.array([even_groups(self._groups[side]) for side in sides])
         shares = 1 / groups / (1 / groups).sum()
         freedom = 1 / (shares**2 / (groups - 1).clip(min=1)).sum()
-        return max(1, min(freedom, _evenly(self._groups) - 1))
+        return max(1, min(freedom, even_groups(self._groups) - 1))
 
 
 def outranked(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -141,6 +150,6 @@ def to_logits(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.n
     return slope, np.log(targets.sum(0) / (~targets).sum(0)) - slope * (low + high) / 2
 
 
-def _evenly(groups: np.ndarray) -> float:
+def even_groups(groups: np.ndarray) -> float:
     """The number of equal groups that these are worth."""
     return len(groups) ** 2 / (np.bincount(groups) ** 2).sum()

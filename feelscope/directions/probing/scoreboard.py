@@ -102,8 +102,7 @@ class Scoreboard:
         return notes
 
     def _ranking(self, method: str) -> Ranking:
-        held = self._held[method]
-        return Ranking(held.tested, self._examples.targets, self._examples.groups, held.wobble)
+        return self._held[method].ranking(self._examples.targets, self._examples.groups)
 
     def _row(
         self,
@@ -114,7 +113,7 @@ class Scoreboard:
         shuffled: np.ndarray | None = None,
     ) -> dict[str, Any]:
         targets = self._examples.targets if shuffled is None else shuffled
-        ranking = Ranking(held.tested, targets, self._examples.groups, held.wobble)
+        ranking = held.ranking(targets, self._examples.groups)
         accuracy = _accuracy(held, targets, range(held.splits.folds))
         return {"method": method, "layer": layer, "pooling": pooling} | self._figures(
             ranking, accuracy
@@ -125,9 +124,7 @@ class Scoreboard:
         for part, source in enumerate(held.splits.sources, held.splits.folds):
             own = held.splits.parts[part]
             # No example of the source is training data here, so the folds' errors are not shared.
-            ranking = Ranking(
-                held.scores[part, own], targets[own], self._examples.groups[own], np.zeros(1)
-            )
+            ranking = Ranking(held.scores[part, own], targets[own], self._examples.groups[own])
             figures = self._figures(ranking, _accuracy(held, targets, range(part, part + 1)))
             rows.append({"method": f"{method}, source left out", "source": source} | figures)
         return rows

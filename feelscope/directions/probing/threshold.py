@@ -1,11 +1,13 @@
-"""The threshold above which a probe flags a given share of new negatives."""
+"""The threshold above which a probe flags a given share of the negatives in new groups."""
 
 import math
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
-from feelscope.directions.probing.measures import allowed
+from feelscope.directions.probing.examples import FEWEST_GROUPS
+from feelscope.directions.probing.measures import allowed, even_groups
 
 # A negative that ties with the threshold must stay under it when another pass rounds otherwise.
 MARGIN = 1e-3
@@ -17,25 +19,20 @@ def set_threshold(
     """The thresholds [K] or None, and a sentence that says which. `negatives` has the logits and
     the groups of each direction's, and `what` names them."""
     count = min(len(logits) for logits, _ in negatives)
+    groups = min(len(np.unique(own)) for _, own in negatives)
     rate = f"a false-positive rate of {100 * fpr:g}%"
-    remedy = "Give more of them, or a higher rate."
     if not allowed(count, fpr):
-        needed = math.ceil(1 / fpr - 1e-9)
-        return (
-            None,
-            f"There is no threshold: {rate} needs {needed:,} {what}, not {count:,}. {remedy}",
-        )
-    cuts = np.array([_cut(logits, groups, fpr) for logits, groups in negatives])
-    if np.isnan(cuts).any():
-        groups = min(len(np.unique(groups)) for _, groups in negatives)
         return None, (
-            f"There is no threshold: the {count:,} {what} are in too few groups ({groups:,}) to "
-            f"tell how high a new group may score, and {rate} may need "
-            f"{math.ceil(1 / fpr - 1e-9):,} groups. {remedy}"
+            f"There is no threshold: {rate} needs {math.ceil(1 / fpr - 1e-9):,} {what}, not "
+            f"{count:,}. Give more of them, or a higher rate."
         )
-    return (cuts + MARGIN).astype(
-        np.float32
-    ), f"The threshold is set for {rate}, on {count:,} {what}."
+    if groups < FEWEST_GROUPS:
+        return None, (
+            f"There is no threshold: the {what} must be in {FEWEST_GROUPS} groups or more, not "
+            f"{groups}, to tell how high a new group may score."
+        )
+    cuts = [_cut(*x, fpr) + _allowance(*x, fpr) + MARGIN for x in negatives]
+    return np.array(cuts, np.float32), f"The threshold is set for {rate}, on {count:,} {what}."
 
 
 def _cut(logits: np.ndarray, groups: np.ndarray, fpr: float) -> float:
@@ -44,11 +41,27 @@ def _cut(logits: np.ndarray, groups: np.ndarray, fpr: float) -> float:
     With one negative to a group, that is the usual conformal rank.
     """
     order = np.argsort(-logits, kind="stable")
-    logits, groups, spare = logits[order], groups[order], allowed(len(logits), fpr)
+    logits, groups = logits[order], groups[order]
+    spare = min(allowed(len(logits), fpr), len(logits) - 1)
     own_above = pd.Series(groups).groupby(groups).cumcount().to_numpy()
     others_above = np.arange(len(logits)) - own_above
     if rank := np.sort(others_above)[spare]:
         return float(logits[rank - 1])
     # One group leads all the others, so a new one may lead it by as much.
-    lead = int((others_above == 0).sum())
-    return math.nan if lead == len(logits) else float(logits[0] + logits[spare] - logits[lead])
+    return float(logits[0] + logits[spare] - logits[(others_above == 0).sum()])
+
+
+def _allowance(logits: np.ndarray, groups: np.ndarray, fpr: float) -> float:
+    """How much higher a prediction bound lies for these groups than for independent negatives.
+
+    A few groups understate how far a new one may be from them, which no rank can show.
+    """
+    count, worth = len(logits), max(2, even_groups(groups))
+    means = pd.Series(logits).groupby(groups).transform("mean").to_numpy()
+    between = means.var() * worth / (worth - 1)
+    total = between + (logits - means).var()
+    freedom = (worth - 1) * (total / between) ** 2 if between else math.inf
+    grouped = stdtrit(freedom, 1 - fpr) * math.sqrt(total + between / worth)
+    return max(
+        0, grouped - stdtrit(count - 1, 1 - fpr) * logits.std(ddof=1) * (1 + 1 / count) ** 0.5
+    )

@@ -1,8 +1,7 @@
-"""Training a probe at every layer, and choosing among the layers and poolings inside the folds."""
+"""Training a probe and its baselines: the one call that the commands and the reader make."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,20 +9,14 @@ import torch
 
 from feelscope.device import default_device
 from feelscope.directions.probing.baselines import length_alone, words_alone
-from feelscope.directions.probing.choosing import TIE, HeldOut, choose, fit_folds, merit
-from feelscope.directions.probing.examples import Examples, Splits, Values, numbered
-from feelscope.directions.probing.layers import LayerFit, Standardised
-from feelscope.directions.probing.measures import to_logits
+from feelscope.directions.probing.choosing import fit_folds
+from feelscope.directions.probing.examples import Examples, Values, numbered
 from feelscope.directions.probing.scoreboard import LENGTH, WORDS, Scoreboard
+from feelscope.directions.probing.search import Peaks, Search, States
 from feelscope.directions.probing.threshold import set_threshold
 from feelscope.engine.directions import Directions
-from feelscope.engine.pooling import LAST, MEAN, PEAK, POOLINGS, WINDOW
+from feelscope.engine.pooling import PEAK, POOLINGS, WINDOW
 from feelscope.errors import UserError
-from feelscope.progress import progress
-
-States = Callable[[int, str], np.ndarray]  # a layer and MEAN or LAST, to [example, hidden]
-Peaks = Callable[[Directions], np.ndarray]  # candidates, to their PEAK readings [example, layer, K]
-Place = tuple[int, str]  # a layer and a pooling
 
 
 @dataclass(frozen=True)
@@ -79,15 +72,16 @@ def train_probe(
             "A probe needs a layer and a pooling, and `peak` needs each token's reading."
         )
     layers = sorted({int(x) for x in layers})
-    search = _Search(examples, states, seed, device or default_device())
-    search.fit(sorted({*layers, *([] if first_layer is None else [first_layer])}), poolings)
+    search = Search(examples, states, seed, device or default_device())
+    fitted = layers if first_layer is None else sorted({first_layer, *layers})
+    search.fit(fitted, poolings)
     if PEAK in poolings:
         search.add_peaks(peaks if examples.lengths.max() > window else None, window)
 
     places = [(layer, pooling) for layer in layers for pooling in poolings]
     primary, pooling = search.best(places)
     nested, chosen = search.nested(places), search.standardised(primary, pooling)
-    by_layer = {n: search.nested([(n, x) for x in poolings]) for n, _ in search.fits}
+    by_layer = {n: search.nested([(n, x) for x in poolings]) for n in fitted}
     board = Scoreboard(examples, fpr)
     for layer in layers:
         board.add_layer(layer, search.best([(layer, x) for x in poolings])[1], by_layer[layer])
@@ -96,32 +90,20 @@ def train_probe(
     board.add(LENGTH, length_alone(examples, search.splits, search.device))
     if first_layer is not None:
         board.add(f"layer {first_layer}", by_layer[first_layer], first_layer)
-    plain = {place: x for place, x in search.plain.items() if place[0] in layers}
-    best = max(plain, key=lambda place: merit(plain[place].tested, examples.targets))
-    board.add("mean difference", choose(list(plain.values())), *best)
+    board.add("mean difference", *search.nested_mean_difference(layers))
     shuffled = np.random.default_rng(seed).permutation(examples.targets)
     held = fit_folds(chosen.features, shuffled, search.splits)[0]
     board.add("shuffled", held, primary, pooling, shuffled)
 
-    threshold, note = search.threshold((primary, pooling), fpr)
-    directions = Directions(
-        examples.names,
-        layers=layers,
-        primary_layer=primary,
-        pooling=pooling,
-        window=window,
-        threshold=threshold,
-        null=chosen.null(examples.targets, seed),
-        metadata={"method": "probe"},
-        **search.arrays(layers, pooling, primary),
-    )
+    directions, note = search.directions(layers, (primary, pooling), fpr)
+    null = chosen.null(examples.targets, seed)
     return TrainedProbe(
-        directions,
+        replace(directions, window=window, null=null, metadata={"method": "probe"}),
         board.table(),
         board.sentence(),
         board.found,
         board.beats_words,
-        _logits(nested, examples.targets),
+        nested.logits(examples.targets),
         board.baseline_scores,
         fpr,
         [note, *board.notes()],
@@ -138,91 +120,3 @@ def check_settings(poolings: Sequence[str], fpr: float, seed: int) -> None:
         )
     if seed < 0:
         raise UserError(f"The seed must be 0 or more, not {seed}.")
-
-
-class _Search:
-    """The fits at each layer and pooling."""
-
-    def __init__(self, examples: Examples, states: States, seed: int, device: torch.device) -> None:
-        self.examples, self.targets, self.splits = (
-            examples,
-            examples.targets,
-            Splits(examples, seed),
-        )
-        self._states, self._seed, self.device = states, seed, device
-        self.fits: dict[Place, LayerFit] = {}
-        self.plain: dict[Place, HeldOut] = {}  # the mean difference
-
-    def standardised(self, layer: int, pooling: str) -> Standardised:
-        states = self._states(layer, MEAN if pooling == PEAK else pooling)
-        what = f"The states at layer {layer}"
-        if states.ndim != 2 or len(states) != len(self.examples):
-            shape = list(states.shape)
-            raise UserError(f"{what} have the shape {shape}, not [{len(self.examples)}, hidden].")
-        return Standardised(states, self.device, what)
-
-    def fit(self, layers: list[int], poolings: Sequence[str]) -> None:
-        pooled = sorted({LAST if x == LAST else MEAN for x in poolings})
-        with progress("Fitting probes", len(layers) * len(pooled)) as advance:
-            for place in ((layer, pooling) for layer in layers for pooling in pooled):
-                self._fit(place, self.standardised(*place))
-                advance()
-
-    def _fit(self, place: Place, states: Standardised) -> None:
-        self.fits[place] = LayerFit.of(states, self.targets, self.splits, self._seed)
-        solver = states.by_mean_difference
-        self.plain[place] = fit_folds(states.features, self.targets, self.splits, solver)[0]
-
-    def add_peaks(self, peaks: Peaks | None, window: int) -> None:
-        """Judge the fits on means by their peaks. With no `peaks`, those equal the means."""
-        means = {layer: fit for (layer, pooling), fit in self.fits.items() if pooling == MEAN}
-        weights = np.stack([fit.weights for fit in means.values()])
-        flat = weights.reshape(len(means), -1, weights.shape[-1])
-        reads = flat.any(axis=(0, 2))  # a fit that saw one class is zero, and a set has none such
-        if peaks is None or not reads.any():
-            self.fits |= {(layer, PEAK): fit for layer, fit in means.items()}
-            return
-        candidates = Directions(
-            [f"candidate {n}" for n in range(reads.sum())],
-            flat[:, reads],
-            list(means),
-            np.stack([fit.center for fit in means.values()]),
-            pooling=PEAK,
-            window=window,
-        )
-        found = np.zeros((len(self.examples), *flat.shape[:2]), np.float32)
-        found[:, :, reads] = peaks(candidates)
-        if not np.isfinite(found).all():
-            raise UserError("Some tokens' readings are NaN or infinite.")
-        by_layer = found.reshape(len(found), *weights.shape[:-1]).swapaxes(0, 1)
-        for (layer, fit), own in zip(means.items(), by_layer, strict=True):
-            self.fits[layer, PEAK] = fit.with_peaks(own, self.targets)
-
-    def nested(self, places: list[Place]) -> HeldOut:
-        """The scores of the whole procedure, in which each fold makes its own choice."""
-        return choose([self.fits[x].held for x in places], [_bonus(x) for x in places])
-
-    def best(self, places: list[Place]) -> Place:
-        """The same choice, made on all the examples."""
-        return max(places, key=lambda x: merit(self.fits[x].held.tested, self.targets) + _bonus(x))
-
-    def arrays(self, layers: list[int], pooling: str, primary: int) -> dict[str, Any]:
-        rows = [self.fits[layer, pooling].arrays(self.targets) for layer in layers]
-        if not rows[layers.index(primary)]["directions"].any(1).all():
-            raise UserError("The classes have the very same states, so there is nothing to fit.")
-        return {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
-
-    def threshold(self, place: Place, fpr: float) -> tuple[np.ndarray | None, str]:
-        columns = zip(_logits(self.fits[place].held, self.targets).T, ~self.targets.T, strict=True)
-        negatives = [(logits[own], self.examples.groups[own]) for logits, own in columns]
-        return set_threshold(negatives, fpr, "held-out negatives")
-
-
-def _bonus(place: Place) -> float:
-    """PEAK wins a tie, since only it finds a short event in a long text, and can stop a reply."""
-    return 2 * TIE * (place[1] == PEAK)
-
-
-def _logits(held: HeldOut, targets: np.ndarray) -> np.ndarray:
-    slope, intercept = to_logits(held.tested, targets)
-    return slope * held.tested + intercept
