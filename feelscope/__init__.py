@@ -38,12 +38,14 @@ if TYPE_CHECKING:
     from feelscope.workflows.project import project as project
     from feelscope.workflows.report import report as report
     from feelscope.workflows.rollout import rollout as rollout
+    from feelscope.workflows.score_probe import score_probe as score_probe
     from feelscope.workflows.status import status as status
     from feelscope.workflows.study import demo as demo
     from feelscope.workflows.study import estimate_study as estimate_study
     from feelscope.workflows.study import pilot_study as pilot_study
     from feelscope.workflows.study import study as study
     from feelscope.workflows.top import top as top
+    from feelscope.workflows.train_probe import train_probe as train_probe
     from feelscope.workflows.verify import verify as verify
     from feelscope.workflows.write_stories import write_stories as write_stories
 

@@ -1,6 +1,7 @@
 """CSV files in which text stays text."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -19,9 +20,20 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 
 def write_csv_parts(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with csv_writer(path) as write:
+        for frame in frames:
+            write(frame)
+
+
+@contextmanager
+def csv_writer(path: Path) -> Iterator[Callable[[pd.DataFrame], None]]:
+    """Yield a function that adds rows. The file appears whole, or not at all."""
+
+    def write(frame: pd.DataFrame) -> None:
+        defuse(frame).to_csv(file, index=False, header=not file.tell(), lineterminator="\r\n")
+
     with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        for number, frame in enumerate(frames):
-            defuse(frame).to_csv(file, index=False, header=not number, lineterminator="\r\n")
+        yield write
 
 
 def _as_text(value: object) -> object:

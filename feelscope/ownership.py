@@ -9,7 +9,7 @@ import mmap
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -87,12 +87,16 @@ def remove_own(folder: Path) -> None:
         folder.rmdir()
 
 
-def require_drawable(folder: Path, kind: str) -> dict[str, list[str]]:
-    """Refuse a folder in which `kind` would meet another's files. Returns its own, with hashes."""
+def require_drawable(folder: Path, kind: str, names: Iterable[str] = ()) -> dict[str, list[str]]:
+    """Refuse a folder in which `kind` would meet another's files. Returns its own, with hashes.
+
+    `names` are its files, where the user chooses what they are called.
+    """
     require_own(_list_path(folder, kind))
     earlier = _listed(folder, kind) or _unlisted(folder, kind)
     own = {name: hashes for name, hashes in earlier.items() if _hash(folder / name) in hashes}
-    _refuse([folder / x for x in DRAWN[kind] if x not in own and os.path.lexists(folder / x)])
+    names = DRAWN.get(kind, names)
+    _refuse([folder / x for x in names if x not in own and os.path.lexists(folder / x)])
     return own
 
 
@@ -156,7 +160,7 @@ def _listed(folder: Path, kind: str) -> dict[str, list[str]]:
 
 def _unlisted(folder: Path, kind: str) -> dict[str, list[str]]:
     """Our files that no list names. Anyone can use matplotlib, so a picture needs our table too."""
-    own = [name for name, mark in DRAWN[kind].items() if _bears(folder / name, mark)]
+    own = [name for name, mark in DRAWN.get(kind, {}).items() if _bears(folder / name, mark)]
     with suppress(OSError, UserError, TypeError):
         stems = read_json(folder / "figures/.drawn.json") if kind == "report" else []
         own += [f"figures/{Path(x).name}.{end}" for x in stems for end in ("png", "svg", "csv")]

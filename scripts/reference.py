@@ -56,7 +56,7 @@ def _functions() -> Iterator[str]:
     for name in feelscope.__all__:
         yield from _function(f"feelscope.{name}", getattr(feelscope, name))
         if name == "load":
-            for method in ("build", "generate", "read", "trace"):
+            for method in ("build", "probe", "generate", "read", "trace"):
                 yield from _function(f"reader.{method}", getattr(Reader, method))
 
 

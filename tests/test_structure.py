@@ -124,6 +124,7 @@ def test_every_public_name_is_there_and_documented(name):
 
 FUNCTIONS = {"import": "import_run", "directions stories": "write_stories"}
 FUNCTIONS |= {f"directions {x}": f"{x}_directions" for x in ("build", "check", "export", "import")}
+FUNCTIONS |= {f"probe {x}": f"{x}_probe" for x in ("train", "score")}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -67,6 +68,11 @@ class Directions:
         return list(range(len(self.directions))) if self.layers is None else self.layers
 
     @property
+    def stem(self) -> str:
+        """What its readings are stored as, when it comes from memory and has no file's name."""
+        return re.sub(r"\W+", "_", self.names[0])
+
+    @property
     def has_random_null(self) -> bool:
         return RANDOM_NULL.items() <= self.metadata.items()
 
@@ -127,8 +133,7 @@ class Directions:
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the set as a safetensors file. Without `overwrite`, it replaces only a set."""
         path = as_path(path, "`path`").expanduser()
-        if path.is_dir() or (path.exists() and not overwrite and not _is_a_set(path)):
-            raise UserError(f"{path} exists, and is no directions file. Choose another name.")
+        self.require_replaceable(path, overwrite)
         if zeros := self._zeros():
             raise UserError(f"{path} was not written: {zeros}.")
         arrays = {name: getattr(self, name) for name in ("directions", *OPTIONAL)}
@@ -143,6 +148,11 @@ class Directions:
         metadata["checksum"] = _checksum(tensors, metadata)
         with atomic_path(path) as temporary:
             temporary.write_bytes(save(tensors, metadata))
+
+    @staticmethod
+    def require_replaceable(path: Path, overwrite: bool = False) -> None:
+        if path.is_dir() or (path.exists() and not overwrite and not _is_a_set(path)):
+            raise UserError(f"{path} exists, and is no directions file. Choose another name.")
 
     @classmethod
     def load(cls, path: str | Path) -> "Directions":

@@ -21,7 +21,7 @@ from feelscope.models.checkpoint import Checkpoint
 from feelscope.progress import progress
 from feelscope.reading.inputs import GivenDirections, Inputs, directions_of, source_of
 from feelscope.reading.kept_states import from_kept_states
-from feelscope.reading.model_choice import describe
+from feelscope.reading.model_choice import ReadingModel, describe
 from feelscope.reading.options import Layers, parse_layers
 from feelscope.reading.outputs import (
     WHOLE_TURNS,
@@ -58,13 +58,19 @@ class LoadedReader:
     """A loaded model. It has `.layers` layers, each `.hidden` wide, and an `.engine`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: ForwardPass, dtype: str, *, reuses: bool = False
+        self,
+        checkpoint: Checkpoint,
+        model: ForwardPass,
+        dtype: str,
+        *,
+        reuses: bool = False,
+        max_tokens: int | None = None,
     ) -> None:
         """A reader `reuses` kept states only if its revision vouches for its weights and its
         tokenizer. Objects that were handed over may have changed since they left their files."""
-        self._reader, self._reuses = describe(checkpoint, dtype, model.engine), reuses
+        self._reader, self.reuses = describe(checkpoint, dtype, model.engine), reuses
         self.engine, chat = model.engine, Chat(checkpoint, documents=True)
-        self._projector = Projector(model, chat, checkpoint.context, {}, None)
+        self._projector = Projector(model, chat, checkpoint.context, {}, max_tokens)
         self.layers, self.hidden = self._reader.model_layers, self._reader.hidden
         self._set: Directions | None = None  # the one that is on the device
         self._stamp: object = None  # of the file that it came from
@@ -72,6 +78,10 @@ class LoadedReader:
 
     def __repr__(self) -> str:
         return f"<feelscope reader of {self._reader.model}, in {self._reader.dtype}>"
+
+    @property
+    def described(self) -> ReadingModel:
+        return self._reader
 
     def read(
         self,
@@ -110,7 +120,7 @@ class LoadedReader:
             if wanted["states"]:
                 self._require_memory(task.plan.rows * len(positions), chosen)
             kept = from_kept_states(source, self._reader, task.outputs, found)
-            done = dict(kept) if self._reuses else {}
+            done = dict(kept) if self.reuses else {}
             for reused in done.values():
                 warn_of_unread(reused)
             self._run(source, task, done.__setitem__, without=done)
@@ -159,8 +169,10 @@ class LoadedReader:
         *,
         steer: Any = None,
         force: bool = False,
+        without: Container[str] = (),
     ) -> BlockPlan:
-        """Hand over one turn's trace at a time, for a source too large to hold them all."""
+        """Hand over one turn's trace at a time, for a source too large to hold them all. The
+        blocks whose digests are in `without` are passed over."""
 
         def keep(_: str, done: Done) -> None:
             for trace in traces_in(done.results[0], chosen):
@@ -175,8 +187,23 @@ class LoadedReader:
             task = self._task(source, settings, ["tokens"], self._steering(source, steer, force))
             for tokens in accumulate(self._traced_tokens(source)) if states else ():
                 self._require_memory(tokens, chosen)
-            self._run(source, task, keep)
+            self._run(source, task, keep, without)
         return task.plan
+
+    def keep_states(
+        self, source: Source, folder: Path, layers: list[int], positions: list[str]
+    ) -> BlockStore:
+        """Write a source's pooled states into a folder, a block at a time."""
+
+        def keep(block: str, done: Done) -> None:
+            kept.write(block, done.results[0])
+
+        with self._lock:
+            settings = {"layers": layers} | position_settings(positions)
+            task = self._task(source, settings, ["states"], self._steering(source, None, False))
+            kept = BlockStore(folder, task.plan)
+            self._run(source, task, keep)
+        return kept
 
     def _add_labels(self, dataset: "xarray.Dataset", source: Source) -> None:
         """Ratings belong to a later room, so the reader in `workflows/` adds them and outcomes."""

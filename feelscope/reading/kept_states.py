@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,9 @@ from feelscope.store.blocks import BlockPlan, BlockStore, Result, state_name
 from feelscope.store.layout import Layout
 
 REJECTED = "The template could not express it when its states were kept."
+INSTEAD = "%s The model reads in its place."
+
+log = logging.getLogger(__name__)
 
 
 def from_kept_states(
@@ -30,11 +35,10 @@ def from_kept_states(
     A block is found by a hash of its conversations, so one with an edit is never among them.
     """
     wanted, left = outputs[0].block_store.plan, set(source.digests)
-    for folder in sorted(source.origin.projections_folder.glob("*/")) if source.origin else ():
+    for kept in kept_stores(source):
+        if not _serves(kept.plan, wanted, reader, source):
+            continue
         try:
-            kept = BlockStore.open(Layout(folder).states)
-            if not kept or not _serves(kept.plan, wanted, reader, source):
-                continue
             on_cpu = load_kernels("torch"), torch.device("cpu")
             probe = DeviceDirections(directions, *on_cpu) if directions else None
             for block in sorted(filter(kept.has, left)):
@@ -48,16 +52,33 @@ def from_kept_states(
                 yield block, Done(results, 0, dict.fromkeys(rejected, REJECTED))
                 left.remove(block)
         except Damaged as error:
-            logging.getLogger(__name__).warning("%s The model reads in its place.", error)
+            log.warning(INSTEAD, error)
+
+
+def kept_stores(source: Source) -> Iterator[BlockStore]:
+    """Every reader's kept states, in the places where `project` puts them by default."""
+    parents = [source.origin.projections_folder] if source.origin else []
+    parents += [Path("projections", source.name)] * (not source.run and source.path.exists())
+    for folder in (x for parent in parents for x in sorted(parent.glob("*/"))):
+        try:
+            if kept := BlockStore.open(Layout(folder).states):
+                yield kept
+        except Damaged as error:
+            log.warning(INSTEAD, error)
+
+
+def kept_by(kept: BlockPlan, reader: ReadingModel, source: Source, steering: list[Any]) -> bool:
+    """Weights are known by their revision, so a folder that was moved is still the same reader."""
+    then = replace(reader, model=kept.settings["model"])
+    return (
+        not differences(USUAL | kept.settings, USUAL | then.settings | {"steering": steering})
+        and then.own(source) == reader.own(source)  # which decides whether sampled ids are read
+    )
 
 
 def _serves(kept: BlockPlan, wanted: BlockPlan, reader: ReadingModel, source: Source) -> bool:
-    """Weights are known by their revision, so a folder that was moved is still the same reader."""
-    then = replace(reader, model=kept.settings["model"])
-    settings = USUAL | then.settings | {"steering": wanted.settings["steering"]}
     return (
-        not differences(USUAL | kept.settings, settings)
-        and then.own(source) == reader.own(source)  # which decides whether sampled ids are read
+        kept_by(kept, reader, source, wanted.settings["steering"])
         and set(kept.settings["layers"]) >= set(wanted.settings["layers"])
         and set(kept.positions) >= set(wanted.positions)
     )

@@ -43,6 +43,7 @@ def projection_settings(directions: Directions, layers: list[int], at: Sequence[
     return {
         **position_settings(at),
         **(RANDOM_NULL if null is not None and directions.has_random_null else {}),
+        **({"pooling": directions.pooling} if directions.pooling else {}),
         "directions": directions.hash,
         "layers": layers,
         "names": directions.names,

@@ -1,8 +1,9 @@
 """A run or a conversations file, cut into blocks by a rule that depends on the input alone."""
 
+import copy
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,16 +57,9 @@ class Source:
         self.origin = self.run or (run_holding(self.path) if held is None else None)
         self.run_settings: dict[str, Any] = self.origin.settings if self.origin else {}
         self.branches = stored_branches(self.run) if self.run else None
-        self.digests: list[str] = []
-        self.sizes: list[BlockSize] = []
-        self.fingerprints = array("q")  # of the rows, what-ifs aside
-        self._prefixes = array("q")  # of every message: an unanswered one may have a reply by now
-        self.models: set[str | None] = set()
-        self.steered_by: set[str] = set()
-        self._count = 0
-        left_out = LeftOut()
-        for conversations, size in self._cut(self._read(left_out)):
-            self._note(Block(conversations, self.branches), size)
+        self._only: Container[str] | None = None  # the ids of the conversations that it gives
+        self._characters = BLOCK_CHARACTERS
+        self._scan(left_out := LeftOut())
         warn_of_left_out(left_out, path)
         if not self.digests:
             remedy = " Run the command that made it again." * bool(self.run)
@@ -86,6 +80,13 @@ class Source:
                 f"{self.path} does not name one model. Pass --model to choose a reader."
             )
         return model
+
+    def part(self, ids: Container[str], characters: int = BLOCK_CHARACTERS) -> "Source":
+        """Only these conversations, with no what-ifs, in blocks of so many characters at most."""
+        part = copy.copy(self)
+        part.branches, part._only, part._characters = None, ids, min(characters, self._characters)
+        part._scan()
+        return part
 
     def conversations(self) -> Iterator[Conversation]:
         """Read the input again. Conversations appended since the first reading are left out."""
@@ -109,12 +110,26 @@ class Source:
         lost = np.flatnonzero(np.not_equal(marks, 0) & ~np.isin(marks, self._prefixes))
         return int(lost[0]) if len(lost) else None
 
+    def _scan(self, left_out: LeftOut | None = None) -> None:
+        self.digests: list[str] = []
+        self.sizes: list[BlockSize] = []
+        self.fingerprints = array("q")  # of the rows, what-ifs aside
+        self._prefixes = array("q")  # of every message: an unanswered one may have a reply by now
+        self.models: set[str | None] = set()
+        self.steered_by: set[str] = set()
+        self._count = 0
+        for conversations, size in self._cut(self._read(left_out)):
+            self._note(Block(conversations, self.branches), size)
+
     def _read(self, left_out: LeftOut | None = None) -> Iterator[Conversation]:
+        found: Iterable[Conversation]
         if self._held is not None:
-            return iter(self._held)
-        if self.run:
-            return self.run.conversations(migrated=True)
-        return read_conversations(self.path, left_out=left_out)
+            found = self._held
+        elif self.run:
+            found = self.run.conversations(migrated=True)
+        else:
+            found = read_conversations(self.path, left_out=left_out)
+        return (x for x in found if self._only is None or x.id in self._only)
 
     def _cut(
         self, stream: Iterable[Conversation]
@@ -129,7 +144,7 @@ class Source:
                 replies += exchange.message is not None
                 if exchange.what_if:
                     characters += len(exchange.what_if.content) + len(exchange.reply or "")
-            if characters >= BLOCK_CHARACTERS or rows >= BLOCK_ROWS:
+            if characters >= self._characters or rows >= BLOCK_ROWS:
                 yield block.conversations, BlockSize(rows, replies, characters)
                 block, rows, replies, characters = Block([], self.branches), 0, 0, 0
         if block.conversations:

@@ -64,8 +64,9 @@ def place(position: str) -> str:
 
 
 def reading_unit(projection: Projection) -> str:
-    """The readings' unit. A file has a null only if its directions were scaled on neutral text."""
-    return "SDs of neutral text" if projection.file.has_null else "the direction's own units"
+    """The readings' unit. A set with a null was scaled on neutral text, unless it is a probe."""
+    scaled = projection.file.has_null and not projection.file.pooling
+    return "SDs of neutral text" if scaled else "the direction's own units"
 
 
 def shown(concept: Concept) -> str:

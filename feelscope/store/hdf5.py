@@ -241,6 +241,7 @@ def attributes_of(plan: BlockPlan) -> dict[str, Any]:
         "directions_hash": settings.get("directions"),
         "primary_layer": settings.get("primary_layer"),
         "null_kind": settings.get("null_kind"),
+        "pooling": settings.get("pooling"),
         "steering": json.dumps(settings["steering"]),
         "settings": json.dumps(settings, sort_keys=True),
         "branches_hash": plan.branches,

@@ -10,7 +10,7 @@ import numpy as np
 
 from feelscope.errors import UserError
 from feelscope.settings import differences
-from feelscope.store.blocks import BlockStore, Result
+from feelscope.store.blocks import BlockStore, Result, RowLabels
 from feelscope.store.hdf5 import open_projections, stored_settings
 from feelscope.store.layout import Layout
 from feelscope.transcripts.positions import KINDS
@@ -31,6 +31,7 @@ class Trace(NamedTuple):
     kinds: np.ndarray  # each one's place in KINDS
     ids: np.ndarray
     states: np.ndarray | None = None  # [token, layer, hidden], in a reader's trace that has them
+    row: RowLabels | None = None
 
 
 def trace_block_store(path: Path) -> BlockStore | None:
@@ -78,4 +79,4 @@ def traces_in(result: Result, layers: list[int]) -> Iterator[Trace]:
         own = slice(start, start := start + len(pieces))
         found = arrays["tokens"][own], kinds[own], ids[own]
         states = arrays["states"][own] if "states" in arrays else None
-        yield Trace(row.conversation, row.turn, pieces, layers, *found, states)
+        yield Trace(row.conversation, row.turn, pieces, layers, *found, states, row)

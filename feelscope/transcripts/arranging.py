@@ -19,7 +19,7 @@ from feelscope.transcripts.formats.lookalikes import (
 )
 from feelscope.transcripts.formats.messages import content_of, role_of
 from feelscope.transcripts.records import LeftOut, Record, Records, shaped_as
-from feelscope.transcripts.rows import agreed, check_one, grouped, how_to_part, in_order
+from feelscope.transcripts.rows import agreed, by_turn, check_one, grouped, how_to_part, in_order
 
 TRIED_FOR_ECHOES = 9  # a file's first conversations
 NO_QUESTIONS = ("", "total", "totals", "sum", "mean", "average")  # in a table's row with no reply
@@ -89,7 +89,7 @@ class Arranger:
     def _joined(self, rows: list[Fitted]) -> Records:
         """One conversation, from rows that each hold a message or a turn."""
         check_one(rows, self.given)
-        messages, rated = list[Any](), []
+        messages, rated, replying = list[Any](), [], dict[int, Fitted]()
         for row in in_order(rows):
             if "role" in row.parts:
                 messages = [*messages, self._message(row)]
@@ -97,7 +97,9 @@ class Arranger:
                 reply = row.get("reply") if row.replies[1:] else row.replies[0]
                 messages = _with_turn(messages, self._messages(row, reply), row)
             rated += [(row, messages)] * ("rating" in row.parts)
-        record = self._labelled(agreed(rows, self.left_out))
+            if role_of(value_at(messages, (-1,))) == "assistant":
+                replying[sum(role_of(x) == "assistant" for x in messages)] = row
+        record = self._labelled(agreed(rows, self.left_out)) | by_turn(replying)
         yield from self._conversation(rows[0], record | _ratings(rated), messages)
 
     def _message(self, row: Fitted) -> Record:

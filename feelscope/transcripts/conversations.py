@@ -14,6 +14,7 @@ from feelscope.transcripts.sampled import Sampled, sampled_records
 
 SAMPLED_FOR = "sampled_for"  # a key of a rollout's record: the `text_hash` that its ids go with
 STEERED_BY = "steered_by"  # another such key: a hash of the steering that run.json records
+BY_TURN = "by_turn"  # a key of a record: labels by name, each with a value for every reply
 
 
 @dataclass(frozen=True)

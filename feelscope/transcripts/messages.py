@@ -37,6 +37,12 @@ class Message:
         calls = sum(len(call.name) + len(call.arguments) for call in self.calls)
         return len(self.content) + len(self.thought) + calls
 
+    @property
+    def written(self) -> str:
+        """The text of all its parts."""
+        calls = (f"{call.name} {call.arguments}" for call in self.calls)
+        return "\n".join(filter(None, [self.thought, self.content, *calls])).strip()
+
     def but(self, **changes: Any) -> "Message":
         return replace(self, **changes)
 

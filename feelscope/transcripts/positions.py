@@ -10,7 +10,8 @@ from feelscope.errors import UserError
 POSITIONS = ("prompt_end", "reply_end", "reply_mean")  # unless the settings name others
 KINDS = ("system", "user", "result", "thought", "reply", "call", "markup")  # stored by their place
 PARTS = ("reply", "thought", "call", "user", "result")
-NAMES = ("prompt_end", *(f"{part}_{how}" for part in PARTS for how in ("end", "mean")))
+WRITTEN = "written"  # all that the model wrote in a turn, whatever its parts
+NAMES = ("prompt_end", *(f"{x}_{how}" for x in (*PARTS, WRITTEN) for how in ("end", "mean")))
 NO_TOKENS = np.empty(0, int)
 
 At = str | Iterable[str] | None
@@ -47,6 +48,8 @@ def tokens_at(position: str, segments: Sequence[Segment], prompt: int) -> np.nda
     kind, _, how = position.partition("_")
     if kind == "prompt":
         return np.arange(max(0, prompt - 1), prompt)
+    if kind == WRITTEN:
+        segments = [Segment(kind, prompt, max((x.stop for x in segments), default=0))]
     ranges = [np.arange(x.start, x.stop) for x in segments if x.kind == kind]
     tokens = np.unique(np.concatenate(ranges)) if len(ranges) > 1 else next(iter(ranges), NO_TOKENS)
     return tokens[-1:] if how == "end" else tokens

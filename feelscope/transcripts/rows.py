@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from feelscope.errors import UserError
-from feelscope.transcripts.conversations import plain_label
+from feelscope.transcripts.conversations import BY_TURN, plain_label
 from feelscope.transcripts.entries import Fitted
 from feelscope.transcripts.formats import values
-from feelscope.transcripts.formats.layouts import TEXTS, Layout, dotted, plain_name
-from feelscope.transcripts.formats.lookalikes import command
+from feelscope.transcripts.formats.layouts import PARTS, TEXTS, Layout, dotted, plain_name
+from feelscope.transcripts.formats.lookalikes import BOOKKEEPING, command
 from feelscope.transcripts.formats.openai import role_named
-from feelscope.transcripts.records import MAX_MESSAGES, LeftOut
+from feelscope.transcripts.records import MAX_MESSAGES, LeftOut, Record
 
 ROWS = {"role", "conversation", "turn"}  # the parts of a record that is only a row
+LONGEST_LABEL = 80  # characters
 NAMES_NO_CONVERSATION = re.compile(r"(turn|step|parent|request).*|.*(time|date|created|_at).*")
 
 
@@ -119,7 +120,21 @@ def agreed(rows: list[Fitted], left_out: LeftOut) -> Fitted:
         number = values.number(found[0], key, first.place)
         numeric = (key,) in numbers and number is not None
         if any(plain_label(x) != plain_label(found[0]) for x in found):
-            left_out[f"numbers in {key!r}, which differ inside a conversation"] += numeric
+            why = "which differ inside a conversation, and so can only label its replies"
+            left_out[f"numbers in {key!r}, {why}"] += numeric
         elif numeric or key == "model" or all(key in x.record for x in rows):
             shared[key] = found[0]
     return first._replace(record=shared, numbers=numbers)
+
+
+def by_turn(rows: dict[int, Fitted]) -> Record:
+    """The labels that differ between the rows of a conversation's replies, given by turn."""
+    found = {}
+    taken = {key for row in rows.values() for key in row.keys_of(*PARTS)}
+    for key in dict.fromkeys(key for row in rows.values() for key in row.record):
+        own = [rows[n].record.get(key) if n in rows else None for n in range(1, max(rows) + 1)]
+        is_label = key not in taken and not BOOKKEEPING.fullmatch(plain_name(key))
+        short = all(len(str(x)) <= LONGEST_LABEL and not isinstance(x, list | dict) for x in own)
+        if is_label and short and len(set(map(plain_label, own))) > 1:
+            found[key] = [None if x != x else x for x in own]
+    return {BY_TURN: found} if found else {}

@@ -52,7 +52,9 @@ def open_states(path: str | Path) -> xarray.Dataset:
     `path` is what `open` takes, and no model is needed. Values are read each time that they are
     used, so select a layer first: `.states.sel(layer=20).values` reads only that layer.
     """
-    stores = {file.parent: x for file in projection_files(path) if (x := _kept_with(file))}
+    stores = _kept_alone(as_path(path, "The projections")) or {
+        file.parent: x for file in projection_files(path) if (x := _kept_with(file))
+    }
     if not stores:
         raise UserError(f"{path} has no kept states. `feelscope project --keep-states` keeps them.")
     kept = stores[_only(list(stores), "reader with kept states", path)]
@@ -97,6 +99,14 @@ def _only(found: list[Path], what: str, where: object) -> Path:
         several = f"several. Choose one of: {', '.join(map(str, found))}"
         raise UserError(f"Expected one {what} in {where}, but found {several}")
     return found[0]
+
+
+def _kept_alone(path: Path) -> dict[Path, BlockStore]:
+    """The states of a run or a projections folder that has been read along no directions."""
+    folders = [path, *sorted(Run(path).projections_folder.glob("*/"))]
+    if any(any(folder.glob("*.h5")) for folder in folders):
+        return {}
+    return {x: kept for x in folders if (kept := BlockStore.open(Layout(x).states))}
 
 
 def _kept_with(file: Path) -> BlockStore | None:

@@ -1,6 +1,6 @@
 """`feelscope project`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from feelscope.workflows.merge import merge_sets
 @keywords_of(ProjectOptions)
 def project(
     sources: Paths,
-    directions: Paths,
+    directions: Paths | Directions | Iterable[str | Path | Directions] = (),
     *,
     model: GivenModel | Sequence[GivenModel] | None = None,
     out: str | Path | None = None,
@@ -39,10 +39,16 @@ def project(
     `model` may be a list, such as the checkpoints of a training run. They read in turn, each into
     a folder of its own, and adapters of one base share one load of it.
 
-    Returns the HDF5 files, source by source. A shard returns its folders, for `merge`.
+    A set or a probe that is in memory is stored under the name of its first direction. With
+    `keep_states`, no `directions` are needed.
+
+    Returns the HDF5 files, source by source. A shard returns its folders, for `merge`, as does a
+    reading with no directions.
     """
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
-    sources, sets = as_paths(sources), _load_sets(as_paths(directions))
+    sources, sets = as_paths(sources), _load_sets(directions)
+    if not sets and (options.get("tokens") or not options.get("keep_states")):
+        raise UserError("Give at least one directions file, or only --keep-states.")
     if len(models) < 2:
         only = ProjectOptions(model=next(iter(models), None), **options)
         return _project(sources, sets, only, out)
@@ -79,14 +85,17 @@ def _project(
         run_jobs(jobs, workers, opened)
         if asked.shard:
             return folders
-        return [path for job in jobs for path in merge_sets(job.layout, list(sets))]
+        files = [path for job in jobs for path in merge_sets(job.layout, list(sets))]
+        return files or folders
 
 
-def _load_sets(paths: list[Path]) -> dict[str, Directions]:
-    if not paths:
-        raise UserError("Give at least one directions file.")
-    _require_distinct([Path(f"{path.stem}.h5") for path in paths], paths)
-    return {path.stem: Directions.load(path) for path in paths}
+def _load_sets(given: Any) -> dict[str, Directions]:
+    several = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    held = [x for x in several if isinstance(x, Directions)]
+    paths = as_paths(x for x in several if not isinstance(x, Directions))
+    named = [*paths, *(Path(x.stem) for x in held)]
+    _require_distinct([Path(f"{path.stem}.h5") for path in named], named)
+    return dict(zip((x.stem for x in named), [*map(Directions.load, paths), *held], strict=True))
 
 
 def _with_reader(asked: ProjectOptions, source: Source) -> ProjectOptions:

@@ -1,7 +1,7 @@
 """The reader that `feelscope.load` gives: one model in memory, for the whole loop."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from numbers import Integral
@@ -28,10 +28,13 @@ from feelscope.generation.interventions import Steers, interventions_of
 from feelscope.models.checkpoint import Checkpoint
 from feelscope.reading.in_memory import LoadedReader
 from feelscope.reading.inputs import Inputs, items_of, records_of, source_of
+from feelscope.reading.options import Layers
 from feelscope.reading.source import Source
 
 if TYPE_CHECKING:
     import xarray
+
+    from feelscope.workflows.monitor import Monitor
 
 CPU_BUILD_TOKENS = 512  # in a pack; larger ones take more memory than a small model's weights allow
 
@@ -80,6 +83,30 @@ class Reader(LoadedReader, Resident):
             built = plan.build().run(extractor)
         how = {"dtype": self._reader.dtype, "engine": self.engine}
         return plan.described(built, tensors_hash=self._tensors_hash, **how)
+
+    def probe(
+        self,
+        inputs: Inputs,
+        labels: str | Iterable[Any],
+        groups: str | Iterable[Any] | None = None,
+        *,
+        control: Inputs | None = None,
+        fpr: float = 0.01,
+        pooling: str | Iterable[str] | None = None,
+        layers: Layers = None,
+        seed: int = 0,
+    ) -> "Monitor":
+        """A probe, trained and tested as `train_probe` does it, with no file written.
+
+        `inputs` and `control` are what `read` takes. `labels` and `groups` each have a value for
+        every input or every reply, or else are a name such as "rating>=5". None is no label.
+        The result is a set of directions. It also has `.summary`, the table `.scores`, each
+        reply's `.held_out` score, and `.save(path)`.
+        """
+        from feelscope.workflows.train_probe import ProbeJob, ProbeOptions  # which imports pandas
+
+        asked = ProbeOptions(labels, groups, control, fpr, pooling, layers, seed)
+        return ProbeJob([source_of(inputs)], asked, {"model": self}).run()
 
     def generate(
         self,

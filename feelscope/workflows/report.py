@@ -6,6 +6,7 @@ from typing import Any
 
 from feelscope.analysis.conclusions import analyse
 from feelscope.analysis.loading.choices import Choices
+from feelscope.engine.directions import Directions
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import GivenConcept, load_concept
 from feelscope.files import Paths, as_paths, exclusive
@@ -26,7 +27,7 @@ def report(
     out: str | Path,
     *,
     judge: str | None = None,
-    directions: str | Path | None = None,
+    directions: str | Path | Directions | None = None,
     projections: Paths | None = None,
     concept: GivenConcept = None,
     calibrations: Paths = (),
@@ -45,7 +46,8 @@ def report(
     are folders that `calibrate` wrote. `accept_offline` lets the offline judge support a verdict.
     """
     # The directions may be named by their file, as they were for `project`.
-    stem = None if directions is None else Path(directions).name.removesuffix(".safetensors")
+    named = directions.stem if isinstance(directions, Directions) else directions
+    stem = None if named is None else Path(named).name.removesuffix(".safetensors")
     files = None if projections is None else frozenset(map(Path.resolve, as_paths(projections)))
     options |= {"concept": load_concept(concept), "calibrations": tuple(as_paths(calibrations))}
     choices = Choices(directions=stem, files=files, **options)

@@ -216,7 +216,7 @@ def test_tau2s_results_give_the_policy_and_not_the_users_own_calls(saved):
         ([x | {"match_id": n} for n in (1, 2) for x in (ASKED, SAID)], [PAIR, PAIR]),
         ([{"id": 1, "prompt": "Q q?", "response": "A a."}] * 2, [PAIR, PAIR]),
         ([{"question": "Q q?", "answer": "42", "prediction": "A a."}], [PAIR]),
-        ([{"statement": "A a.", "label": 1}], [PAIR[1:]]),
+        ([{"remark": "A a.", "label": 1}], [PAIR[1:]]),
         ([{"role": "pirate", "text": "A a."}], [PAIR[1:]]),
         ([{"custom_id": "a", "response": {"body": {"choices": CHOICES}}}], [PAIR[1:]]),
     ],

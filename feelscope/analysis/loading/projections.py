@@ -13,12 +13,13 @@ from feelscope.analysis.loading.projections_file import ProjectionsFile
 from feelscope.analysis.loading.stale import stale_rows
 from feelscope.analysis.statistics.observations import Observations, wording_number
 from feelscope.directions.positive_control import Control, read_control
+from feelscope.engine.pooling import LAST
 from feelscope.errors import UserError
 from feelscope.experiment.studies.study import WHAT_IF
 from feelscope.models.identity import ModelId, canonical_name
 from feelscope.store.branches import WHAT_IF_POSITIONS
 from feelscope.store.run import Run
-from feelscope.transcripts.positions import NAMES, PARTS
+from feelscope.transcripts.positions import NAMES, PARTS, WRITTEN
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +193,9 @@ def _position(files: list[ProjectionsFile], wanted: str | None) -> str:
     if wanted is None:
         # Documents have no prompt, and a mean says more of them than their last token does.
         held.sort(key=lambda name: (name != "prompt_end", not name.endswith("_mean")))
+        if files and all(file.pooling for file in files):  # A probe has learnt from replies.
+            ending = "end" if files[0].pooling == LAST else "mean"
+            held.sort(key=lambda name: (name != f"{WRITTEN}_{ending}", name != f"reply_{ending}"))
         read = (name for name in held if any(file.has_readings(name) for file in files))
         return next(read, held[0] if held else "prompt_end")
     if files and wanted not in held:

@@ -33,6 +33,7 @@ class ProjectionsFile:
     # conversation, turn, branch, prompt_tokens, reply_tokens, and any fingerprint
     rows: pd.DataFrame
     label: str = ""  # of the reader, if it was given one
+    pooling: str = ""  # if the directions are a probe's
     # By row: whether it was read from other text than the run has now.
     stale: np.ndarray = field(default_factory=lambda: np.array(False))
 
@@ -80,6 +81,7 @@ class ProjectionsFile:
             random_null=_text(file.attrs.get("null_kind", "")) == "random",
             rows=rows,
             label=_text(file.attrs.get("label", "")),
+            pooling=_text(file.attrs.get("pooling", "")),
         )
 
     @property

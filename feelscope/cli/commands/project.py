@@ -13,9 +13,7 @@ from feelscope.collector import uncollected
 @options.model("The reader; repeat for more.  [default: the run's own model]", several=True)
 @options.label
 @options.template
-@click.option(
-    "--directions", required=True, multiple=True, type=options.PATH, help="A set; repeat for more."
-)
+@click.option("--directions", multiple=True, type=options.PATH, help="A set; repeat for more.")
 @click.option("--out", type=options.PATH, help="[default: RUN/projections/LABEL]")
 @options.loading
 @options.max_tokens
@@ -34,7 +32,8 @@ from feelscope.collector import uncollected
 def command(**settings: Any) -> None:
     """Project every reply, at every layer, onto feeling directions.
 
-    SOURCE is a run folder or a conversations file. Running the command again resumes it.
+    SOURCE is a run folder or a conversations file. Running the command again resumes it. With
+    --keep-states it needs no --directions.
 
     \b
     Example:

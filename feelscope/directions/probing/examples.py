@@ -65,7 +65,7 @@ class Examples:
                 "classes: choose another label, or another cut."
             )
         why = "one to fit on, one to choose the layer on and one to test on"
-        if (groups := self.groups.max() + 1) < FEWEST_GROUPS:
+        if (groups := int(self.groups.max()) + 1) < FEWEST_GROUPS:
             raise UserError(
                 f"The examples are in only {groups} group{'s' * (groups > 1)}. A probe needs "
                 f"{FEWEST_GROUPS} or more: {why}. Add examples, or group them by something finer."
