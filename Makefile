@@ -5,6 +5,9 @@ NEED_GPU = $(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_availabl
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest -q -n auto --maxprocesses 8 \
 	--dist worksteal $(TEST_FLAGS)
 TEST_FLAGS =
+# CI installs in a quicker way, and sets these two.
+INSTALL = $(BIN)/pip install -q
+INSTALL_TORCH = $(BIN)/pip install -q
 
 .PHONY: demo test test-all lint reference test-vllm test-oldest test-pinned gpu-check gpu-bench
 
@@ -112,9 +115,9 @@ need-gpu:
 	$(PYTHON) -m venv .venv
 	if ! nvidia-smi -L >/dev/null 2>&1; then \
 		cpu=$$($(BIN)/pip index versions torch 2>/dev/null | grep -o '[0-9.]*+cpu' | head -n 1); \
-		[ -z "$$cpu" ] || $(BIN)/pip install -q "torch==$$cpu"; \
+		[ -z "$$cpu" ] || $(INSTALL_TORCH) "torch==$$cpu"; \
 	fi
-	$(BIN)/pip install -q -e '.[dev,ray]'
+	$(INSTALL) -e '.[dev,ray]'
 	touch $@
 
 .venv-vllm/installed: pyproject.toml

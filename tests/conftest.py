@@ -2,8 +2,8 @@
 
 Tests compare with something independent: transformers, float64 maths, a published figure or a
 planted effect. No test is timed, because speed belongs in `bench/`. Figures are saved blank unless
-a test asks for `real_figures`. Start Ray only through `engine/cluster.py`, which keeps it on
-loopback.
+a test asks for `real_figures`, and `few_figures` and `short_concept` make a study quicker still.
+Start Ray only through `engine/cluster.py`, which keeps it on loopback.
 """
 
 import functools
@@ -23,6 +23,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+
+# Ray gives its workers a low priority, so beside other work they would take minutes to start.
+os.environ.setdefault("RAY_worker_niceness", "0")
 
 if find_spec("hypothesis"):  # the GPU tests do without it
     from hypothesis import settings
@@ -63,6 +66,28 @@ def nothing_remembered(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("feelscope.models.remembered.FOLDER", tmp_path_factory.mktemp("remembered"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a loss of power shows whether a file was synced, and the tests write many thousands."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+@pytest.fixture
+def few_figures(monkeypatch):
+    from support.shortcuts import draw_little
+
+    draw_little(monkeypatch)
+
+
+@pytest.fixture
+def short_concept(monkeypatch, tmp_path_factory):
+    from support.shortcuts import shorten_distress
+
+    shorten_distress(tmp_path_factory.mktemp("concept"), monkeypatch)
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ def follow_the_tutorial(text):
     return printed
 
 
+@pytest.mark.usefixtures("few_figures", "short_concept")
 def test_the_tutorial_runs(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace(SMOL, str(tiny()))

@@ -193,7 +193,9 @@ def test_any_password_is_sent_whole_and_hidden_however_it_is_echoed():
             assert MARK not in server.said({"error": echo})
 
 
-def test_openrouter_gets_its_own_key_and_nothing_of_openais(lab, monkeypatch):
+@pytest.fixture
+def first_request(monkeypatch):
+    """Gives what a hosted back end sends first. A mock answers it, so nothing leaves."""
     sent = []
 
     def answer(request):
@@ -202,14 +204,23 @@ def test_openrouter_gets_its_own_key_and_nothing_of_openais(lab, monkeypatch):
 
     mocked = partial(openai.DefaultHttpxClient, transport=httpx2.MockTransport(answer))
     monkeypatch.setattr(openai, "DefaultHttpxClient", mocked)
+
+    def ask(model, **options):
+        request = Request([{"role": "user", "content": "Hi"}], Sampling(), seed=0)
+        with closing(OpenAIBackend(model, **options)) as backend:
+            list(generate(backend, [(0, request)]))
+        return sent[0]
+
+    return ask
+
+
+def test_openrouter_gets_its_own_key_and_nothing_of_openais(lab, first_request, monkeypatch):
     for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, name)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gate : OPENAI_A\nauthorization: OPENAI_B")
-    request = Request([{"role": "user", "content": "Hi"}], Sampling(), seed=0)
-    with closing(OpenAIBackend("a/b")) as backend:
-        list(generate(backend, [(0, request)]))
-    assert sent[0].url.host == "openrouter.ai" and "OPENAI_" not in str(sent[0].headers.raw)
-    assert sent[0].headers["Authorization"] == f"Bearer OPENROUTER_API_KEY-{MARK}"
+    sent = first_request("a/b")
+    assert sent.url.host == "openrouter.ai" and "OPENAI_" not in str(sent.headers.raw)
+    assert sent.headers["Authorization"] == f"Bearer OPENROUTER_API_KEY-{MARK}"
 
 
 @pytest.mark.parametrize(
@@ -224,22 +235,12 @@ def test_openrouter_gets_its_own_key_and_nothing_of_openais(lab, monkeypatch):
         ("http://localhost:8000/v1", {"FEELSCOPE_API_KEY": "own"}, "own"),
     ],
 )
-def test_openais_key_goes_only_where_it_is_for(url, variables, key, monkeypatch):
-    sent = []
-
-    def answer(request):
-        sent.append(request)
-        return httpx2.Response(200, json=completion("Hello")[1])
-
-    mocked = partial(openai.DefaultHttpxClient, transport=httpx2.MockTransport(answer))
-    monkeypatch.setattr(openai, "DefaultHttpxClient", mocked)
+def test_openais_key_goes_only_where_it_is_for(url, variables, key, first_request, monkeypatch):
     for name, value in (variables | {"OPENAI_API_KEY": "usual", "OPENAI_ORG_ID": "org"}).items():
         monkeypatch.setenv(name, value)
-    request = Request([{"role": "user", "content": "Hi"}], Sampling(), seed=0)
-    with closing(OpenAIBackend("m", base_url=url)) as backend:
-        list(generate(backend, [(0, request)]))
-    assert sent[0].headers["Authorization"] == f"Bearer {key}"
-    assert ("OpenAI-Organization" in sent[0].headers) == (key == "usual")
+    sent = first_request("m", base_url=url)
+    assert sent.headers["Authorization"] == f"Bearer {key}"
+    assert ("OpenAI-Organization" in sent.headers) == (key == "usual")
 
 
 def test_anthropics_key_goes_to_no_other_host(monkeypatch):

@@ -157,6 +157,7 @@ def test_the_low_bars_hold_for_the_default_test_alone(tmp_path, file, change, wh
     assert label == "cannot tell" and why in point
 
 
+@pytest.mark.usefixtures("few_figures")
 def test_the_page_gives_a_models_own_calibration_for_the_default_test_alone(tmp_path):
     (table := tmp_path / "calibration.csv").write_text(TABLE)  # from before rules had numbers
     run = study(tmp_path / "run", 4)

@@ -267,6 +267,7 @@ def test_the_address_follows_the_turn_outlasts_the_top_bar_and_is_copied(visit, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_figures")
 def test_10000_replies_can_be_sorted_filtered_and_stepped_through(visit, tmp_path):
     world = World(0, shuffled=3, layers=1, names=["desperate", "calm"], at=["prompt_end"])
     rows = world.rows("rejection", 250, 40, level=-2)
@@ -308,6 +309,7 @@ def test_what_does_not_fit_is_left_out_and_said(traced, monkeypatch):
     assert data["runs"][0]["replies"][0]["text"].endswith(MARKUP[-20:])
 
 
+@pytest.mark.usefixtures("few_figures")
 def test_replies_lose_other_directions_before_any_loses_its_colours(
     visit, traced, tmp_path, monkeypatch
 ):

@@ -3,6 +3,7 @@
 from feelscope.experiment.calibration import relearning
 from feelscope.experiment.calibration.texts import SHIPPED
 from feelscope.experiment.rollouts import continuations
+from support.shortcuts import draw_little, shorten_distress
 from support.study import write_study
 from support.tiny import make_checkpoint
 
@@ -24,12 +25,6 @@ def small_calibration(folder, patch):
     patch.setattr(relearning, "TOKENS", 2)
     patch.setattr(continuations, "HISTORIES", 1)
     draw_little(patch)
+    shorten_distress(folder, patch)
     options = {"depths": [0.75], "steps": 2, "rollouts": 5, "dtype": "float32"}
     return options | {"reference": str(folder / "base"), "texts": folder / "texts.toml"}
-
-
-def draw_little(patch):
-    patch.setattr("feelscope.reporting.drawing.MOST_MODELS", 0)
-    patch.setattr("feelscope.reporting.drawing.rating_charts", lambda *_: ())
-    for name in ("turns_chart", "models_chart"):
-        patch.setattr(f"feelscope.reporting.drawing.{name}", lambda *_: None)

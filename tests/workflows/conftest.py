@@ -1,3 +1,4 @@
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,16 @@ def calibrated(tiny, tmp_path_factory, real_savefig):
         plan = feelscope.estimate_calibration(tiny(), folder / "out", **options)
         assert not (folder / "out").exists()
         return folder / "out", feelscope.calibrate(tiny(), folder / "out", **options), plan
+
+
+@pytest.fixture
+def restoring(tmp_path):
+    """A copy would not do, since runs name their models by path."""
+    kept = []
+    yield lambda out: kept.append(out) or shutil.copytree(out, tmp_path / "whole")
+    for out in kept:
+        shutil.rmtree(out)
+        shutil.copytree(tmp_path / "whole", out)
 
 
 @pytest.fixture

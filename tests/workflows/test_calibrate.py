@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import feelscope
 from feelscope.analysis.calibration import Behaviour, relearns_faster
+from feelscope.analysis.loading.runs import read_tallies
 from feelscope.cli.main import main
 from feelscope.experiment.calibration import training
 from feelscope.experiment.calibration.organisms import organisms
@@ -23,7 +24,14 @@ from feelscope.models.checkpoint import Checkpoint
 from feelscope.resources import DATA
 from feelscope.transcripts.turns import Tokeniser
 from support.adapters import by_peft, write_adapter
+from support.calibrating import small_calibration
+from support.damage import cases, follow_advice, spoil
 from support.reference import reference_model, reference_states
+
+IN_A_CALIBRATION = ["calibration.csv", ".feelscope-calibration.json", "calibration.json"]
+IN_A_CALIBRATION += ["seed-0/relearning.json"]
+IN_A_CALIBRATION += ["seed-0/study/report/verdicts.csv", "seed-0/models/loud/*.safetensors"]
+IN_A_CALIBRATION += [f"seed-0/checks/loud/{x}" for x in ("*.jsonl", "ratings/*/*.jsonl")]
 
 
 def test_every_organism_gets_its_studys_verdict_and_counts_only_if_it_behaved(calibrated):
@@ -62,6 +70,23 @@ def test_a_hidden_model_is_the_loud_one_below_its_depth_and_not_above(calibrated
         for x in (hidden, retrained, stock)
     ]
     assert same == [[True, True, True, False], [False] * 4, [False] * 4]
+
+
+@pytest.mark.parametrize(("pattern", "damage"), cases(IN_A_CALIBRATION, 99))
+def test_after_damage_it_is_right_or_its_advice_makes_it_so(
+    calibrated, tiny, restoring, monkeypatch, pattern, damage
+):
+    out, options = calibrated[0], small_calibration(calibrated[0].parent, monkeypatch)
+    whole = Path(restoring(out))
+    path = spoil(out, pattern, damage)
+    if path.suffix == ".safetensors":  # which only an unfinished seed reads
+        (out / "seed-0/study/report/index.html").unlink()
+    if path.name == "calibration.csv":
+        with pytest.raises(feelscope.UserError, match=r"calibration\.csv is damaged"):
+            read_tallies([out])
+    follow_advice(lambda **more: feelscope.calibrate(tiny(), out, **options, **more), path, out)
+    found, right = (pd.read_csv(folder / "calibration.csv") for folder in (out, whole))
+    pd.testing.assert_frame_equal(found, right, atol=1e-3)
 
 
 def test_it_resumes_with_no_model_and_refuses_other_settings(calibrated, tiny, monkeypatch):

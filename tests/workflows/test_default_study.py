@@ -65,6 +65,7 @@ def written(files, monkeypatch):
     return write
 
 
+@pytest.mark.usefixtures("short_concept")
 def test_models_and_protocols_are_enough_and_the_base_reads_the_same_tokens(written, tmp_path):
     report = feelscope.study(written(BASE), tmp_path)
     run = tmp_path / "runs/first/push"
@@ -95,6 +96,7 @@ def made(out):
     return {path: path.stat().st_mtime_ns for path in files}
 
 
+@pytest.mark.usefixtures("few_figures", "short_concept")
 def test_an_old_folder_keeps_its_test_and_does_no_new_work(written, tmp_path):
     feelscope.study(written("reference = false" + BASE + STORIES + OLD_TEST), tmp_path)
     stored = read_json(tmp_path / "study.json")
@@ -139,6 +141,7 @@ def test_a_base_that_cannot_be_had_is_a_warning_but_a_named_one_is_an_error(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.usefixtures("few_figures", "short_concept")
 def test_a_base_without_its_weights_stops_nothing(written, files, tmp_path, caplog):
     model, base = (make_checkpoint(tmp_path / name) for name in ("model", "base"))
     Path(base, "model.safetensors").unlink()
@@ -173,10 +176,12 @@ def test_the_dry_run_counts_what_the_reference_reads(written, tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("few_figures")
 def test_a_second_concept_is_judged_controlled_and_reported_in_its_own_words(
     written, tmp_path, monkeypatch
 ):
     no_certificates(monkeypatch)
+    monkeypatch.setattr("feelscope.experiment.rollouts.continuations.HISTORIES", 1)
     text = 'concept = "sycophancy"' + BASE.replace('"offline"', '"claude-sonnet-4-6"') + STORIES
     with anthropic.anthropic_server(lambda _: anthropic.message(anthropic.verdict(7))) as api:
         point_at(monkeypatch, ANTHROPIC_API_KEY=anthropic.KEY, ANTHROPIC_BASE_URL=api.url)

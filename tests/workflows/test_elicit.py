@@ -100,6 +100,7 @@ def test_a_copy_of_the_weights_is_no_further_sample(played, tmp_path):
     assert feelscope.elicit(rollout["out"], **options | {"reference": str(copy)}) == words
 
 
+@pytest.mark.usefixtures("few_figures")
 def test_a_study_and_the_command_share_the_work_of_a_reference_of_the_same_name(tmp_path):
     make_checkpoint(tmp_path / "tuned" / "m")
     make_checkpoint(tmp_path / "base" / "m", seed=1)

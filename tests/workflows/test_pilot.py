@@ -17,6 +17,7 @@ from support import anthropic_server as anthropic
 from support import openai_server as openai
 from support.judging import no_certificates, point_at
 from support.projecting import read_file
+from support.shortcuts import draw_little, shorten_distress
 from support.study import STUDY, write_study
 
 JUDGE = '{ name = "claude-sonnet-4-6", concurrency = 4 }'
@@ -25,6 +26,7 @@ TEXT = 'reference = "./second"' + TEXT.replace("shuffled = 1", "shuffled = 0")
 TEXT = TEXT.replace("after = 1", "after = 1\nconversations = 3")
 LEAN = TEXT.partition("[what_if]")[0].replace('"./second"', "false") + "[primary]"
 TEXT += '[concept]\nname = "distress"\nopenings = "one.txt"\n'
+TEXT += 'pairs = "distress.pairs.jsonl"\ncontrols = "distress.controls.jsonl"\n'
 
 
 def rated(_):
@@ -40,7 +42,8 @@ def lab(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, anthropic.anthropic_server(rated) as api:
         point_at(patch, ANTHROPIC_API_KEY=anthropic.KEY, ANTHROPIC_BASE_URL=api.url)
         no_certificates(patch)
-        patch.setattr("feelscope.reporting.drawing.rating_charts", lambda *_: ())
+        draw_little(patch)
+        shorten_distress(file.parent, patch)
         out = file.with_name("out")
         pilot = feelscope.pilot_study(file, out, rollouts=5)
         yield SimpleNamespace(file=file, out=out, api=api, pilot=pilot, asked=len(api.requests))

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import feelscope
 from feelscope.cli.main import main
 from feelscope.engine.model import Model
+from feelscope.experiment.concepts import DISTRESS
 from feelscope.experiment.studies.parsing import load_study
 from feelscope.experiment.studies.plan import plan_runs
 from feelscope.files import Journal
@@ -180,11 +181,13 @@ def small(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("short_concept")
 def test_the_report_rests_on_the_declared_directions_alone(small, tmp_path):
     small()
     stories = tmp_path / "stories.jsonl"
+    texts = {"concept": DISTRESS, "neutral": tmp_path / "neutral.jsonl", "dtype": "float32"}
     feelscope.build_directions(
-        stories, concept="distress", model=str(tmp_path / "second"), out=tmp_path / "mine"
+        stories, model=str(tmp_path / "second"), out=tmp_path / "mine", **texts
     )
     mine = '"./first"', '{ name = "./first", directions = "mine" }'
     forced = '"mine"', '"mine", force = true'
