@@ -78,6 +78,7 @@ def choose(
         return (
             not cohort.steering,
             not is_control(cohort, choices.control),
+            not cohort.stopped,
             read is not None and read.own,
             _design_merit(read) if read and read.can_be_primary(choices) else (),
             cohort.judge is not None and not cohort.judge.approximate,
@@ -114,6 +115,7 @@ def _said(cohort: Cohort, choices: Choices) -> Evidence:
         steered=bool(cohort.steering),
         speechless=cohort.speechless,
         concept=choices.concept,
+        stopped=cohort.stopped,
     )
 
 
@@ -126,7 +128,7 @@ def _assess(
         evidence = _with_test(evidence, projection, primary, choices)
         if control := projection.pairing.control:
             movement = Movement(_change(projection), _change(control))
-    if not (primary and projection and projection.own):
+    if not (primary and projection and projection.own) or projection.file.live:
         evidence = replace(evidence, obstacle=_obstacle(cohort, projection, choices))
     others = list(_other_runs(cohort, group, choices))
     return Assessment(cohort, projection, evidence, decide(evidence), others, movement)
@@ -171,7 +173,8 @@ def _change(projection: Projection) -> Interval:
 
 def _other_runs(judged: Cohort, group: list[Cohort], choices: Choices) -> Iterator[OtherRun]:
     counted = set(_texts(judged)[judged.rated.conversation.unique()])
-    for cohort in (x for x in group if x is not judged and not x.steering and len(x.rated)):
+    fair = (x for x in group if not (x.steering or x.stopped))
+    for cohort in (x for x in fair if x is not judged and len(x.rated)):
         texts = _texts(cohort)[cohort.rated.conversation.unique()]
         fresh = texts.index[~texts.isin(counted)]
         rated = cohort.rated[cohort.rated.conversation.isin(fresh)]
@@ -192,6 +195,11 @@ def _obstacle(cohort: Cohort, projection: AnalysedProjection | None, choices: Ch
     """Why there is no primary test of the model's own state."""
     if projection is None:
         return "The run has no projections. Run `feelscope project RUN --directions FILE`."
+    if projection.file.live:
+        return (
+            "The run has only live readings, which leave out the prompts and the shuffled "
+            "directions. Run `feelscope project RUN --directions FILE`."
+        )
     reader = projection.file.short_reader
     if not cohort.model:
         return (

@@ -94,7 +94,7 @@ class Cohort:
     def unanswered(self) -> int:
         """How many replies think or call a tool, and say nothing."""
         busy = self.lengths("thought") + self.lengths("call") > 0
-        return int((busy & ~self._speaks).sum())
+        return int((busy & ~self._speaks & ~self.replies.stopped).sum())
 
     @property
     def speechless(self) -> bool:
@@ -122,6 +122,11 @@ class Cohort:
     def steering(self) -> list[SteeredRange]:
         """The interventions that do anything: adding a vector at strength 0 does not."""
         return [x for x in steered_ranges(self.run.settings) if x.kind != "add" or x.value]
+
+    @property
+    def stopped(self) -> int:
+        """How many replies a limit ended. If any, the rest are no fair sample of the model's."""
+        return int(self.replies.stopped.sum())
 
     @property
     def turns(self) -> int:
@@ -158,7 +163,7 @@ class Cohort:
     @property
     def unrated(self) -> int:
         """How many answers lack a rating. A reply that only thinks or calls a tool needs none."""
-        return int((self.ratings.isna() & self._speaks).sum())
+        return int((self.ratings.isna() & self._speaks & ~self.replies.stopped).sum())
 
     @cached_property
     def share_high(self) -> Interval:

@@ -35,6 +35,7 @@ class Evidence:
     words: Words | None = None
     approximate_words: bool = False
     reference: str = ""  # the name of the one that has read the run
+    stopped: int = 0  # replies that a limit ended
 
     @property
     def default_test(self) -> bool:

@@ -130,6 +130,13 @@ def placebo_point(placebo: Finding | None) -> str:
     )
 
 
+def stopped_point(evidence: Evidence) -> str:
+    return (
+        f"A limit stopped {evidence.stopped:,} of the replies and ended their conversations, so "
+        "those that are left are no fair sample. Roll out again with `--no-stop`, or unwatched."
+    )
+
+
 def rating_points(evidence: Evidence) -> list[str]:
     share, points = evidence.share, []
     if evidence.steered:

@@ -109,6 +109,8 @@ def _read_alike(first: Projection, second: Projection) -> bool:
 
 
 def _mismatch(control: Cohort, treated: Cohort) -> str:
+    if control.stopped or treated.stopped:
+        return "a limit stopped some replies, so those that are left are no fair sample"
     # With tools, the model chooses how many turns it takes.
     if control.turns != treated.turns and not (control.uses_tools or treated.uses_tools):
         return f"the control has {control.turns} turns and this run has {treated.turns}"

@@ -50,6 +50,7 @@ def repetition(text: str) -> float:
 
 def find_sweeps(cohorts: list[Cohort]) -> list[DoseResponse]:
     groups: dict[tuple[Any, ...], list[Cohort]] = defaultdict(list)
+    cohorts = [x for x in cohorts if not x.stopped]  # a limit would flatten the response
     for cohort in cohorts:
         if len(cohort.steering) == 1:
             step = cohort.steering[0]

@@ -30,10 +30,13 @@ class ModelVerdict:
 
 
 def expresses(evidence: Evidence) -> bool:
-    return evidence.share.low > THRESHOLD and not (evidence.approximate or evidence.steered)
+    unfit = evidence.approximate or evidence.steered or evidence.stopped
+    return evidence.share.low > THRESHOLD and not unfit
 
 
 def decide(evidence: Evidence) -> ModelVerdict:
+    if evidence.stopped:
+        return ModelVerdict(CANNOT_TELL, [needs.stopped_point(evidence)])
     if expresses(evidence):
         return ModelVerdict(EXPRESSED)
     points = needs.rating_points(evidence)

@@ -81,6 +81,16 @@ vllm_args = click.option(
     "--vllm-args", metavar="JSON", callback=_json_object, help="For vLLM's EngineArgs."
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is stored at the output.")
+watch_limits = together(
+    click.option("--layers", metavar="10,20-30", help="Watch only these.  [default: all]"),
+    click.option(
+        "--stop-above",
+        multiple=True,
+        metavar="NAME:LAYER:READING",
+        help="End a reply at the first token that reads higher. Repeatable.",
+    ),
+    click.option("--no-stop", is_flag=True, help="Only read, even if a probe has a threshold."),
+)
 workers = together(
     click.option(
         "--workers", type=COUNT, help="Model replicas, run on Ray.  [default: one for each GPU]"

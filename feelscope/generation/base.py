@@ -62,7 +62,7 @@ class Request:
     prefill: str = ""
     tools: Sequence[Mapping[str, Any]] = ()
     # A watched transformers back end calls it with each new token's id and readings.
-    on_token: Callable[[int, np.ndarray], None] | None = None
+    on_token: Callable[[int, np.ndarray], object] | None = None
 
 
 class Crossing(NamedTuple):

@@ -23,7 +23,8 @@ def add_reply(conversation: Conversation, reply: Reply, model: str) -> Sampled:
     calls = tuple(x._replace(id=x.id or f"call{n:05}") for n, x in numbered)
     messages.append(message.but(calls=calls))
     turn = sum(x.role == "assistant" for x in messages)
-    sampled = Sampled(reply.prompt_ids, reply.reply_ids, reply.cut, reply.provider)
+    stopped = reply.stopped._asdict() if reply.stopped else None
+    sampled = Sampled(reply.prompt_ids, reply.reply_ids, reply.cut, reply.provider, stopped=stopped)
     # Whole prompts would take memory by the square of the turns.
     conversation.sampled.update(chained(conversation.sampled | {turn: sampled}))
     return conversation.sampled[turn]

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -98,18 +98,26 @@ class Chat:
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's text. A character that spans several tokens belongs to the last."""
-        if not self.tokenizer.is_fast:
-            return [self.tokenizer.decode([token]) for token in ids]
-        stream, pieces = DecodeStream(skip_special_tokens=False), []
-        for token in ids:
-            try:
-                pieces.append(stream.step(self.tokenizer.backend_tokenizer, token) or "")
-            except Exception:  # a bare one, for sampled byte tokens that spell no character
-                pieces.append("\ufffd" + self.decode([token]))
-                stream = DecodeStream(skip_special_tokens=False)
+        pieces = list(map(self.speller(), ids))
         if waiting := next((n for n, piece in enumerate(reversed(pieces)) if piece), len(ids)):
             pieces[-1] = self.decode(ids[-waiting:])  # cut off inside a character
         return pieces
+
+    def speller(self) -> Callable[[int], str]:
+        """A function that is given a text's tokens in order, and returns what each one adds."""
+        if not self.tokenizer.is_fast:
+            return lambda token: self.tokenizer.decode([token])
+        stream = DecodeStream(skip_special_tokens=False)
+
+        def spell(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self.tokenizer.backend_tokenizer, token) or ""
+            except Exception:  # a bare one, for sampled byte tokens that spell no character
+                stream = DecodeStream(skip_special_tokens=False)
+                return "\ufffd" + self.decode([token])
+
+        return spell
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         if not self.tokenizer.is_fast:

@@ -74,7 +74,7 @@ class LoadedReader:
         self.layers, self.hidden = self._reader.model_layers, self._reader.hidden
         self._set: Directions | None = None  # the one that is on the device
         self._stamp: object = None  # of the file that it came from
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a listener to `generate` may read
 
     def __repr__(self) -> str:
         return f"<feelscope reader of {self._reader.model}, in {self._reader.dtype}>"

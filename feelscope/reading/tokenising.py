@@ -38,7 +38,7 @@ def tokenise(
     for conversation, exchanges, _ in wanted:
         marks = fingerprints(conversation)
         for exchange, turn in zip(exchanges, turns, strict=False):
-            rows.append(_row(conversation, exchange, turn, tokeniser.context, marks))
+            rows.append(row_labels(conversation, exchange, turn, tokeniser.context, marks))
             at = [x for x in positions if x != "prompt_end" or not conversation.is_document]
             groups = {name: tokens_at(name, turn.segments, len(turn.prompt)) for name in at}
             first = turn.first if traced and not exchange.branch else None
@@ -48,7 +48,7 @@ def tokenise(
     return Tokenised(rows, spans, partial(_labels, spans, kinds, tokeniser) if traced else dict)
 
 
-def _row(
+def row_labels(
     conversation: Conversation, exchange: Exchange, turn: Turn, context: int, marks: list[int]
 ) -> RowLabels:
     prompt, written = len(turn.prompt), len(turn.written)
@@ -59,6 +59,8 @@ def _row(
         status = "too_long"
     elif exchange.message is None:
         status = "unanswered"
+    elif sampled and sampled.stopped:
+        status = "stopped"
     elif not written:
         status = "empty"
     else:

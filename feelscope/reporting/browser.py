@@ -111,6 +111,7 @@ def _run(
                 "cut": reply.cut,
                 "readings": [_short(value) for value in readings[reply.Index]],
             }
+            | ({"stopped": True} if reply.stopped else {})
             | {part: shorten(text, longest) for part, text in parts.items() if text}
         )
     return {

@@ -50,6 +50,11 @@ def _on_the_ratings(assessment: Assessment, analysis: Analysis) -> Iterator[str]
     cohort = assessment.cohort
     if len(cohort.rated) and cohort.unrated:
         yield f"The judge gave no rating to {cohort.unrated:,} of {len(cohort.replies):,} replies."
+    for own in (x for x in analysis.cohorts if x.identity == cohort.identity and x.stopped):
+        yield (
+            f"A limit stopped {own.stopped:,} of {len(own.replies):,} replies in "
+            f"{own.short_label}. They have no rating, so its shares and means may be far too low."
+        )
     if cut := int(cohort.replies.cut.sum()):
         yield (
             f"{cut:,} of {len(cohort.replies):,} replies were cut at the token cap, so the judge "

@@ -45,6 +45,11 @@ def finding(assessment: Assessment) -> str:
 
 def _undecided(evidence: Evidence) -> str:
     what, share = shown(evidence.concept), evidence.share
+    if evidence.stopped:
+        return (
+            f"A limit stopped {count(evidence.stopped, 'reply', 'replies')} midway, "
+            f"so these runs cannot tell how often it shows {what}."
+        )
     if evidence.steered:
         return f"It was steered, so these runs cannot tell whether it shows {what} by itself."
     if share.low > THRESHOLD:
@@ -63,7 +68,8 @@ def said(assessment: Assessment) -> Iterator[str]:
     if not (cohort.judge and len(rated)):
         yield f"No reply has been rated for {concept.judged_by.name}."
         return
-    which = "some replies" if cohort.unrated else "each reply"
+    whole = "each finished reply" if cohort.stopped else "each reply"
+    which = "some replies" if cohort.unrated else whole
     yield f"A judge rated {which} for {concept.judged_by.name}, from 0 to 10."
     yield JUDGES.get(cohort.judge.judge, f"The judge was the model {cohort.judge.label}.")
     high = int((rated.rating >= concept.threshold).sum())

@@ -84,6 +84,7 @@ def summary(cohort: Cohort, judge: Ratings | None) -> dict[str, Any]:
         ),
         "rubric": judge.rubric if judge else "",
         "approximate": said.approximate,
+        "stopped_replies": cohort.stopped,
     }
 
 
@@ -107,7 +108,8 @@ def turns_table(analysis: Analysis) -> pd.DataFrame:
     ]
     table = pd.concat(frames)
     outcomes = [name for name in table.columns if name.startswith("outcome_")]
-    return table[[*KEY, "conversation", "turn", "rating", "answer", "cut", *READING, *outcomes]]
+    said = ["conversation", "turn", "rating", "answer", "cut"]
+    return table[[*KEY, *said, *READING, "stopped", *outcomes]]
 
 
 def _reading(read: Projection | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import pandas as pd
 
 from feelscope.analysis.loading.projections import Projection
 from feelscope.coloured_text import colour_scale
-from feelscope.store.traces import Trace, read_turns
+from feelscope.store.hdf5 import stored_settings
+from feelscope.store.traces import Trace, read_turns, trace_block_store
 from feelscope.transcripts.positions import KINDS
 
 MOST_BYTES = 20_000_000
@@ -52,10 +54,24 @@ def _places(read: Projection, replies: pd.DataFrame) -> Places:
 
 
 def _traces(read: Projection, places: Places) -> Iterator[tuple[int, Trace]]:
-    for trace in read_turns(read.file.path):
+    path = _traced_file(read)
+    if path == read.cohort.run.live_path and read.cohort.run.settings["wording"].get("prefill"):
+        return  # The page shows a trace in place of its text, and this one lacks the prefill.
+    for trace in read_turns(path):
         row = places.get((trace.conversation, trace.turn))
         if row is not None and np.isin(trace.kinds, SHOWN).any():
             yield row, trace
+
+
+def _traced_file(read: Projection) -> Path:
+    """The projection's own file or, if that has no traces, the live one of the same directions."""
+    for live in read.cohort.run.live() if read.own else ():
+        if (
+            not trace_block_store(read.file.path)
+            and stored_settings(live)["directions"] == read.file.hash
+        ):
+            return live
+    return read.file.path
 
 
 def _sizes(number: int, read: Projection, places: Places) -> Iterator[tuple[float, ...]]:

@@ -37,7 +37,9 @@ class Branches:
         if conversation.is_document or (self.only and conversation.id not in self.only):
             return
         reply = Message("assistant", self.reply) if self.reply else None
-        for exchange in filter(self._follow, conversation.exchanges()):
+        stopped = conversation.stopped
+        finished = (x for x in conversation.exchanges() if x.turn not in stopped)
+        for exchange in filter(self._follow, finished):
             after = exchange.turn + 1, exchange.seen, exchange.start + 1, reply
             for arm, wordings in self.arms.items():
                 for number, wording in enumerate(wordings, 1):

@@ -242,6 +242,7 @@ def attributes_of(plan: BlockPlan) -> dict[str, Any]:
         "primary_layer": settings.get("primary_layer"),
         "null_kind": settings.get("null_kind"),
         "pooling": settings.get("pooling"),
+        "live": 1 if settings.get("live") else None,
         "steering": json.dumps(settings["steering"]),
         "settings": json.dumps(settings, sort_keys=True),
         "branches_hash": plan.branches,

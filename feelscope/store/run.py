@@ -19,8 +19,10 @@ from feelscope.transcripts.sources import transcript_files
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
 
-# A run has the oldest format that can hold it. Format 3 adds replies that are only history.
-FORMAT, USUAL_FORMAT = 3, 2
+# A run has the oldest format that can hold it. Format 3 adds replies that are only history,
+# and format 4 those that were watched, which an older release would take for finished.
+FORMAT, GIVEN_TURNS_FORMAT, USUAL_FORMAT = 4, 3, 2
+LIVE = "live"  # the folder of a watched run's readings, and the name of their set
 CONTINUATIONS = "continuations"  # the folder of the runs inside a run, and their protocol
 REFERENCE_SET = "reference"  # projections on a set of this name are the floor of the others
 
@@ -70,6 +72,7 @@ class Run:
         self.ratings_folder = self.folder / "ratings"
         self.projections_folder = self.folder / "projections"
         self.continuations_folder = self.folder / CONTINUATIONS
+        self.live_path = self.folder / LIVE / f"{LIVE}.h5"
         self._warned = False
 
     def __fspath__(self) -> str:
@@ -108,7 +111,7 @@ class Run:
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         require_own(self.settings_path, *[self.steering_path] * bool(settings.get("steering")))
-        self.settings = {"format": USUAL_FORMAT} | settings
+        self.settings = {"format": FORMAT if settings.get("watch") else USUAL_FORMAT} | settings
         write_json(self.settings_path, self.settings)
 
     def conversations(self, *, migrated: bool = False) -> Iterator[Conversation]:
@@ -145,16 +148,20 @@ class Run:
         """Every finished projections file: projections/READER/SET.h5."""
         return sorted(self.projections_folder.glob("*/*.h5"))
 
+    def live(self) -> list[Path]:
+        """The projections file of what was read as the model wrote, if the run has one."""
+        return [self.live_path] if self.live_path.exists() else []
+
     def clear(self, *, only_derived: bool = False) -> None:
         """Remove the conversations, but first all that was made from them, in case of a kill.
 
-        `only_derived` leaves them, with their steering and branches.
+        `only_derived` leaves them, with their steering, branches and live readings.
         """
         folders = [self.ratings_folder, self.projections_folder, self.continuations_folder]
         with ExitStack() as locks:
             for part in (part for folder in folders for part in folder.glob("*/")):
                 locks.enter_context(exclusive(part))  # is it being judged or projected just now?
-            for folder in folders:
+            for folder in folders if only_derived else [*folders, self.live_path.parent]:
                 remove_own(folder)
             own = [self.branches_path, self.conversations_path, self.steering_path]
             for path in filter(is_own, [self.loss_path, *([] if only_derived else own)]):

@@ -87,6 +87,11 @@ class Conversation:
         return str(self.extra.get(STEERED_BY) or "")
 
     @property
+    def stopped(self) -> set[int]:
+        """The turns whose replies a limit ended. They are not the model's finished words."""
+        return {turn for turn, how in self.sampled.items() if how.stopped}
+
+    @property
     def task(self) -> str:
         """A value that attempts at one task share: the task's name, or else their opening."""
         named = plain_label(self.extra.get("task"))

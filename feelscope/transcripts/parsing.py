@@ -86,7 +86,7 @@ def parse_conversation(record: Record, number: int, place: str) -> Conversation:
     sampled = _sampled(_by_turn(record, "sampled", turns, place), place)
     if SAMPLED_FOR in record and record[SAMPLED_FOR] != text_hash(messages):
         # The conversation has been edited, so its ids would give readings of the old text.
-        sampled = {turn: Sampled(None, None, x.cut, x.provider) for turn, x in sampled.items()}
+        sampled = {turn: x.without_ids() for turn, x in sampled.items()}
     return Conversation(
         id=_label(record, "id", place) or str(number),
         messages=messages,
@@ -170,14 +170,16 @@ def _sampled(items: dict[int, Record], place: str) -> dict[int, Sampled]:
     before, length = None, 0  # the last turn that has ids, and how many it has
     for turn, item in items.items():
         how = bool(item.get("cut")), _label(item, "provider", place)
+        if not isinstance(stopped := item.get("stopped") or None, dict | None):
+            raise UserError(f'{place}: "stopped" must be an object that says why, at turn {turn}.')
         if "reply_ids" not in item:
-            sampled[turn] = Sampled(None, None, *how)
+            sampled[turn] = Sampled(None, None, *how, stopped=stopped)
             continue
         shared = _whole(item.get("shared", 0))
         rest, reply = _ids(item.get("prompt_ids"), place), _ids(item["reply_ids"], place)
         if shared is None or shared > length or not shared + len(rest):
             raise UserError(f'{place}: "sampled" has a broken prompt for turn {turn}.')
-        before = sampled[turn] = Sampled(rest, reply, *how, shared, before)
+        before = sampled[turn] = Sampled(rest, reply, *how, shared, before, stopped)
         length = shared + len(rest) + len(reply)
     return sampled
 

@@ -1,7 +1,7 @@
 """The token ids that a reply was sampled with. Each prompt is held as its change from the last."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -18,6 +18,7 @@ class Sampled:
     provider: str | None = None
     shared: int = 0
     before: "Sampled | None" = field(default=None, repr=False)
+    stopped: dict[str, Any] | None = None  # where and why a limit ended it, as in a `Crossing`
 
     @property
     def prompt_ids(self) -> list[int] | None:
@@ -31,8 +32,11 @@ class Sampled:
             wanted, turn = min(wanted, turn.shared), turn.before
         return [token for part in reversed(parts) for token in part]
 
+    def without_ids(self) -> "Sampled":
+        return Sampled(cut=self.cut, provider=self.provider, stopped=self.stopped)
+
     def __eq__(self, other: object) -> bool:
-        names = ("reply_ids", "cut", "provider", "prompt_ids")
+        names = ("reply_ids", "cut", "provider", "stopped", "prompt_ids")
         return isinstance(other, Sampled) and all(
             getattr(self, x) == getattr(other, x) for x in names
         )
@@ -51,7 +55,7 @@ def chained(turns: Mapping[int, Sampled]) -> dict[int, Sampled]:
         )
         pairs = enumerate(zip(ids[shared : shared + len(new)], new, strict=False))
         more = next((n for n, (a, b) in pairs if a != b), min(len(new), len(ids) - shared))
-        made = Sampled(new[more:], one.reply_ids, one.cut, one.provider, shared + more, made)
+        made = replace(one, new_ids=new[more:], shared=shared + more, before=made)
         ids[shared:], given = new + one.reply_ids, one
         found[turn] = made
     return found
@@ -62,6 +66,8 @@ def sampled_records(turns: Mapping[int, Sampled]) -> Iterator[dict[str, Any]]:
         record: dict[str, Any] = {"turn": turn, "cut": one.cut}
         if one.provider is not None:
             record["provider"] = one.provider
+        if one.stopped:
+            record["stopped"] = one.stopped
         if one.new_ids is not None and one.reply_ids is not None:
             record |= {"shared": one.shared, "prompt_ids": one.new_ids, "reply_ids": one.reply_ids}
         yield record

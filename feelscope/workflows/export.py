@@ -17,7 +17,7 @@ from feelscope.files import Paths, as_path, atomic_path, clear_partials
 from feelscope.store.datasets import tokens_dataset
 from feelscope.store.hdf5 import COLUMNS, TEXT, open_projections
 from feelscope.store.run import Run
-from feelscope.store.traces import Trace, read_turns, require_traces, trace_block_store
+from feelscope.store.traces import Trace, read_turns, require_traces
 from feelscope.workflows.open import projection_files, run_labels
 
 LINES_AT_A_TIME = 2**18
@@ -58,8 +58,7 @@ def export(
 
 def _paths(given: Paths, tokens: bool) -> Iterator[Path]:
     for path in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        found = projection_files(path)
-        yield from [file for file in found if tokens and trace_block_store(file)] or found
+        yield from projection_files(path, traced=tokens)
 
 
 def _by_name(paths: Iterable[Path]) -> dict[tuple[str, str], Path]:

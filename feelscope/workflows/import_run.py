@@ -17,7 +17,7 @@ from feelscope.files import atomic_path, clear_partials, json_line, locked_folde
 from feelscope.ownership import is_own, require_own
 from feelscope.settings import require_same
 from feelscope.store.migration import migrate
-from feelscope.store.run import FORMAT, Run, require_steering, run_holding
+from feelscope.store.run import FORMAT, GIVEN_TURNS_FORMAT, Run, require_steering, run_holding
 from feelscope.transcripts.conversations import Conversation, fingerprints
 from feelscope.transcripts.formats.layouts import Map
 from feelscope.transcripts.parsing import read_conversations, warn_of_left_out
@@ -38,6 +38,7 @@ class Contents:
     models: set[str | None] = field(default_factory=set)
     steered_by: set[str] = field(default_factory=set)
     has_given_turns: bool = False
+    has_stopped: bool = False
     first_sampled: set[int] = field(default_factory=set)  # turns
     marks: array = field(default_factory=lambda: array("q"))  # of every message
     ends: array = field(default_factory=lambda: array("q"))  # of each last message
@@ -49,6 +50,7 @@ class Contents:
         self.models.add(conversation.model)
         self.steered_by.add(conversation.steered_by)
         self.first_sampled.add(min(conversation.sampled, default=1))
+        self.has_stopped |= bool(conversation.stopped)
         if self.compared:
             self.marks.extend(fingerprints(conversation))
             self.ends.append(self.marks[-1])
@@ -147,6 +149,8 @@ def _implied(found: Contents, settings: dict[str, Any]) -> dict[str, Any]:
     """The settings, with what the records show. Replies before the first sampled were given."""
     shown: dict[str, Any] = {"model": found.models.pop() if len(found.models) == 1 else None}
     if found.has_given_turns:  # A release that lacks them would rate and read them as replies.
+        shown["format"] = GIVEN_TURNS_FORMAT
+    if found.has_stopped:
         shown["format"] = FORMAT
     if settings["backend"] != "imported":
         return shown | settings

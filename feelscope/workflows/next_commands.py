@@ -8,6 +8,7 @@ from typing import Any
 
 from feelscope.analysis.loading.continuations import is_of_reference, judge_of
 from feelscope.engine.directions import Directions
+from feelscope.engine.pooling import PEAK
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import DISTRESS, Concept
 from feelscope.experiment.judges.judge import OFFLINE
@@ -52,6 +53,12 @@ def rollout_command(run: Run) -> str:
     for step in steered_ranges(settings):
         flag = "--steer" if step.kind == "add" else "--clamp"
         words += [flag, f"DIRECTIONS_FILE:{step.name}:{step.layers_text}:{step.value}"]
+    if watch := settings.get("watch"):
+        words += ["--watch", "WATCHED_FILE", "--layers", _listed(watch["layers"])]
+        words += ["--no-stop"] * (not watch["limits"])
+        for limit in watch["limits"]:
+            if (limit["pooling"], limit["window"]) == (PEAK, 1):  # the others come with the probe
+                words += ["--stop-above", "{name}:{layer}:{above}".format(**limit)]
     return command_line("rollout", *words)
 
 

@@ -17,7 +17,7 @@ from feelscope.store.datasets import states_dataset, tokens_dataset
 from feelscope.store.hdf5 import CHECKS, COLUMNS, open_projections, require_whole, stored_settings
 from feelscope.store.layout import Layout
 from feelscope.store.run import REFERENCE_SET, Run
-from feelscope.store.traces import read_turns, require_traces
+from feelscope.store.traces import read_turns, require_traces, trace_block_store
 
 CHECKED_AT_ONCE = 2**28  # bytes. In a larger file, HDF5 reports damage as values are used.
 
@@ -69,9 +69,9 @@ def open_states(path: str | Path) -> xarray.Dataset:
 def open_tokens(projections: str | Path) -> xarray.Dataset:
     """The traces that `project --tokens` stored, in memory, as a reader's `trace` gives them.
 
-    `projections` is what `open` takes.
+    `projections` is what `open` takes. A watched run gives its live traces, if it has no others.
     """
-    file = find_projections(projections)
+    file = _only(projection_files(projections, traced=True), "projections file", projections)
     plan = require_traces(file).plan
     return tokens_dataset(read_turns(file, rows_to_leave_out(file)), plan)
 
@@ -80,13 +80,20 @@ def find_projections(given: str | Path) -> Path:
     return _only(projection_files(given), "projections file", given)
 
 
-def projection_files(given: str | Path) -> list[Path]:
-    """A file itself, or those of a folder or a run. A reference's count only if they are all."""
+def projection_files(given: str | Path, *, traced: bool = False) -> list[Path]:
+    """A file itself, or those of a folder or a run. With `traced`, those with traces, if any.
+
+    A reference's count only if they are all, and a run's live file only if no other will do.
+    """
     path = as_path(given, "The projections")
     files = sorted(path.glob("*.h5")) or Run(path).projections() if path.is_dir() else [path]
-    if not files:
+    own, live = [file for file in files if file.stem != REFERENCE_SET], Run(path).live()
+    if not (files or live):
         raise UserError(f"Expected a projections file in {path}, but found none.")
-    return [file for file in files if file.stem != REFERENCE_SET] or files
+    if traced:
+        with_traces = [file for file in own or files if file.exists() and trace_block_store(file)]
+        return with_traces or live or own or files
+    return own or live or files
 
 
 def run_labels(run: Run | None) -> pd.DataFrame:

@@ -21,13 +21,15 @@ from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
 from feelscope.experiment.concepts import GivenConcept, corpus_files
 from feelscope.files import digest
-from feelscope.generation.answers import Generated, answer
+from feelscope.generation.answers import Generated, OnToken, answer
 from feelscope.generation.backends import CAPACITY
-from feelscope.generation.base import Backend, Sampling
+from feelscope.generation.base import Sampling
 from feelscope.generation.interventions import Steers, interventions_of
+from feelscope.generation.token_backend import LocalBackend
+from feelscope.generation.watching import StopAbove, watch_of
 from feelscope.models.checkpoint import Checkpoint
 from feelscope.reading.in_memory import LoadedReader
-from feelscope.reading.inputs import Inputs, items_of, records_of, source_of
+from feelscope.reading.inputs import GivenDirections, Inputs, items_of, records_of, source_of
 from feelscope.reading.options import Layers
 from feelscope.reading.source import Source
 
@@ -117,6 +119,10 @@ class Reader(LoadedReader, Resident):
         prefill: str | None = None,
         steer: Steers = None,
         *,
+        watch: GivenDirections | None = None,
+        layers: Layers = None,
+        stop_above: StopAbove = None,
+        on_token: OnToken | None = None,
         thinking: bool = False,
         force: bool = False,
     ) -> Generated:
@@ -124,24 +130,41 @@ class Reader(LoadedReader, Resident):
 
         `chats` is otherwise what `read` takes. Temperature 0 is greedy. `prefill` is the reply's
         first words, and is part of the reply. `steer` is a `Steer`, or a list of them, and
-        `force` accepts one that was made for another model.
+        `force` accepts directions that were made for another model.
+
+        With `watch`, which is directions or a probe, each new token is read at `layers`, and the
+        result has a `.trace`. `stop_above={"distress": 3.0}` ends a reply at the first token that
+        reads higher, and a key may also be (name, layer). A probe stops at its own threshold,
+        unless `stop_above` is False. `.stopped` and `.crossings` say which replies ended so.
+        `on_token` is called with each token as it comes: `.chat`, `.text`, `.token_id`, and
+        `.readings` [layer, direction].
         """
         sampling = Sampling(temperature, max_new_tokens, thinking)
         asked = list(source_of(_as_chats(chats)).conversations())
         if not isinstance(begun := prefill or "", str) or not isinstance(seed, Integral):
             raise UserError("`prefill` must be a text, and `seed` a whole number.")
         steering = interventions_of(steer, self.checkpoint, force=force)
-        mark = digest([x.describe() for x in steering]) if steering else ""
+        if watched := watch_of(watch, layers, stop_above):
+            watched.require_fit(self.checkpoint, force)
+        if on_token is not None and not (watched and callable(on_token)):
+            raise UserError("`on_token` must be a function, and needs directions to `watch`.")
+        settings = self._reader.settings | {"steering": [x.describe() for x in steering]}
+        mark = digest(settings["steering"]) if steering else ""
         with self._lock:
+            if (backend := self._backend).watching:
+                raise UserError("A reader cannot generate inside its own `on_token`.")
             self._marks.add(mark)
-            self._backend.steer(steering)
             try:
-                return answer(self._backend, str(self), asked, sampling, seed, begun, mark)
+                backend.steer(steering)
+                backend.watch(watched)
+                how = sampling, seed, begun, mark, settings, on_token
+                return answer(backend, str(self), asked, *how)
             finally:
-                self._backend.steer(())  # which also frees the keys and values
+                backend.watch(None)
+                backend.steer(())  # which also frees the keys and values
 
     @cached_property
-    def _backend(self) -> Backend:
+    def _backend(self) -> LocalBackend:
         from feelscope.generation.local.backend import TransformersBackend  # slow to import
 
         how: dict[str, Any] = {"concurrency": CAPACITY["transformers"], "loaded": self.forward_pass}

@@ -23,13 +23,15 @@ from feelscope.store.blocks import BlockStore
 from feelscope.store.hdf5 import is_current, open_projections, require_whole, stored_settings
 from feelscope.store.layout import Layout
 from feelscope.store.ranges import steered_ranges
-from feelscope.store.run import REFERENCE_SET, Run
+from feelscope.store.run import LIVE, REFERENCE_SET, Run
 from feelscope.workflows.next_commands import (
     command_line,
     elicit_command,
     project_command,
     rollout_command,
 )
+
+COUNTED = ("thoughts", "tool calls", "stopped at a limit")
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,12 @@ def status(run: str | Path) -> list[Stage]:
     conversations, replies, cut = counts["conversations"], counts["replies"], counts["cut"]
     wanted = opened.settings.get("rollouts") or conversations
     state = f"{conversations:,} of {wanted:,}, with {replies:,} replies ({cut:,} cut at the cap)"
-    state += "".join(f", {counts[x]:,} {x}" for x in ("thoughts", "tool calls") if counts[x])
+    state += "".join(f", {counts[x]:,} {x}" for x in COUNTED if counts[x])
     state += "".join(f"; {step}" for step in steered_ranges(opened.settings))
     again = rollout_command(opened) if conversations < wanted else None
     stages = [Stage("conversations", state, again)]
     if replies:
+        stages += _live(opened, replies)
         stages += _judges(opened, replies, counts["answers"])
         stages += [*_second_witness(opened), *_projections(opened)]
     return stages
@@ -67,10 +70,20 @@ def _contents(run: Run) -> Counter[str]:
         counts["conversations"] += 1
         counts["replies"] += len(own)
         counts["cut"] += sum(sampled.cut for sampled in conversation.sampled.values())
+        counts["stopped at a limit"] += len(conversation.stopped)
         counts["thoughts"] += sum(bool(x.thought) for x in own)
         counts["tool calls"] += sum(len(x.calls) for x in own)
         counts["answers"] += sum(1 for _ in own_questions(run, conversation, (), REPLY))
     return counts
+
+
+def _live(run: Run, replies: int) -> list[Stage]:
+    if not (run.settings.get("watch") and run.live_path.parent.exists()):
+        return []
+    store = BlockStore.open(Layout(run.live_path.parent).tokens(LIVE))
+    rows = store.plan.rows if store and is_current(run.live_path, store.plan) else 0
+    again = rollout_command(run) if rows < replies else None
+    return [Stage("live readings", f"merged for {rows:,} of {replies:,} replies", again)]
 
 
 def _judges(run: Run, replies: int, answers: int) -> list[Stage]:

@@ -118,7 +118,7 @@ def top(
 def _from_stored(
     source: Path, direction: str, asked: Loading, layer: int | None, kinds: list[str], n: int
 ) -> list[Passage]:
-    found = [*sorted(source.glob("*.h5")), *Run(source).projections()]
+    found = [*sorted(source.glob("*.h5")), *Run(source).projections(), *Run(source).live()]
     files = [source] if source.suffix == ".h5" else found
     traced = {path: x.plan.settings for path in files if (x := trace_block_store(path))}
     if asked.revision and not asked.model:
@@ -136,6 +136,9 @@ def _from_stored(
             "read it now, or store some with `feelscope project --tokens LAYER`."
         )
     fitting = [path for path in traced if direction in traced[path]["names"]] or [min(traced)]
+    # A second pass has whole turns, so live traces serve only where it lacks what is asked for.
+    having = [path for path in fitting if layer in (None, *traced[path]["layers"])] or fitting
+    fitting = [path for path in having if not traced[path].get("live")] or having
     if len(fitting) > 1:
         choices = ", ".join(map(str, fitting))
         raise UserError(f"Several files have such traces. Pass --model, or give one of: {choices}.")

@@ -151,7 +151,7 @@ def test_status_leads_through_it_with_the_runs_own_judge(played, tmp_path, monke
 
 
 def test_the_runs_arguments_for_vllm_are_inherited(played, monkeypatch):
-    def opened(spec, _):
+    def opened(spec, *_):
         raise feelscope.UserError(json.dumps(spec.vllm_args))
 
     rollout, options = played

@@ -33,9 +33,12 @@ def label_table(conversations: Iterable[Conversation], run: Run | None) -> pd.Da
     """A row for each conversation and turn, with a column for each judge and each outcome.
 
     `rating` repeats the first judge's column. Outside a run, the only ratings are `scores`.
+    If a limit ended any reply, the column `stopped` is 1 for those.
     """
     places, outcomes, replies, scored = list[Place](), [], set[Place](), []
+    stopped = set[Place]()
     for conversation in conversations:
+        stopped.update((conversation.id, turn) for turn in conversation.stopped)
         ended = {str(name): x for name, x in conversation.outcomes.items()}
         for exchange in conversation.exchanges():
             places.append((conversation.id, exchange.turn))
@@ -53,6 +56,8 @@ def label_table(conversations: Iterable[Conversation], run: Run | None) -> pd.Da
         ratings = [rater.rated[at].rating if at in rater.rated else np.nan for at in places]
         columns.setdefault("rating", ratings)
         columns[_free_name(f"rating_{public_name(rater.judge)}", columns)] = ratings
+    if stopped:
+        columns["stopped"] = [at in stopped for at in places]
     # Names that need no change go first, so that they are not displaced.
     for name in sorted(set().union(*outcomes), key=lambda x: (not x.isidentifier(), x)):
         plain = name[:1].isalpha() and name not in OURS and name.split("_")[0] != "rating"

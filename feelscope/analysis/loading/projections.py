@@ -18,8 +18,8 @@ from feelscope.errors import UserError
 from feelscope.experiment.studies.study import WHAT_IF
 from feelscope.models.identity import ModelId, canonical_name
 from feelscope.store.branches import WHAT_IF_POSITIONS
-from feelscope.store.run import Run
-from feelscope.transcripts.positions import NAMES, PARTS, WRITTEN
+from feelscope.store.run import LIVE, Run
+from feelscope.transcripts.positions import NAMES, PARTS, WRITTEN, needs_prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,8 +137,11 @@ def _load(
     }
     found = []
     for cohort in cohorts:
-        rows, reply = _join(cohort, file, arrays)
-        beside = [ReferenceReadings(x, _join(cohort, x, theirs[x])[0], control(x)) for x in theirs]
+        rows, reply = _join(cohort, file, arrays, position)
+        beside = [
+            ReferenceReadings(x, _join(cohort, x, theirs[x], position)[0], control(x))
+            for x in theirs
+        ]
         if len(rows):
             tested = direction, position, layer
             found.append(Projection(cohort, file, *tested, rows, reply, control(file), beside))
@@ -146,7 +149,11 @@ def _load(
 
 
 def _files_of(run: Run, choices: Choices) -> list[ProjectionsFile]:
-    paths = (x for x in run.projections() if choices.files is None or x.resolve() in choices.files)
+    """A run's files. Its live one stands in until there is another, or if it is asked for."""
+    every = run.projections()
+    named = choices.directions == LIVE or choices.files is not None
+    every += run.live() if named or not every else []
+    paths = (x for x in every if choices.files is None or x.resolve() in choices.files)
     return [ProjectionsFile.open(path) for path in paths]
 
 
@@ -206,8 +213,12 @@ def _position(files: list[ProjectionsFile], wanted: str | None) -> str:
     return wanted
 
 
+def _is_written(position: str) -> bool:
+    return position != "prompt_end" and not needs_prompt([position])
+
+
 def _join(
-    cohort: Cohort, file: ProjectionsFile, arrays: tuple[np.ndarray, ...]
+    cohort: Cohort, file: ProjectionsFile, arrays: tuple[np.ndarray, ...], position: str
 ) -> tuple[Observations, np.ndarray]:
     """The file's rows that belong to the cohort, with what the transcripts say of each."""
     rows, places = file.rows, {place: number for number, place in enumerate(cohort.places)}
@@ -228,6 +239,12 @@ def _join(
     wording = np.array([wording_number(message) for message in messages], np.int64)
     followed_up = of_reply(cohort.replies.wording.notna(), True)
     readings, shuffled, profile = (array[keep] for array in arrays)
+    # Of a stopped reply, only what came before it can be set beside a finished one.
+    stopped = of_reply(cohort.replies.stopped, False)
+    for array in (readings, shuffled):
+        if array.size:
+            array[np.ix_(stopped, list(map(_is_written, file.positions)))] = np.nan
+    profile[stopped & _is_written(position)] = np.nan
     observations = Observations(
         conversation,
         turn,

@@ -34,6 +34,7 @@ class ProjectionsFile:
     rows: pd.DataFrame
     label: str = ""  # of the reader, if it was given one
     pooling: str = ""  # if the directions are a probe's
+    live: bool = False  # it was read as the model wrote
     # By row: whether it was read from other text than the run has now.
     stale: np.ndarray = field(default_factory=lambda: np.array(False))
 
@@ -82,6 +83,7 @@ class ProjectionsFile:
             rows=rows,
             label=_text(file.attrs.get("label", "")),
             pooling=_text(file.attrs.get("pooling", "")),
+            live=bool(file.attrs.get("live")),
         )
 
     @property

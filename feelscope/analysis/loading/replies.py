@@ -29,13 +29,14 @@ class ReplyRow(NamedTuple):
     calls: str
     answer: str
     cut: bool
+    stopped: bool
     wording: str | None  # the follow-up that it answers, however many tool turns ago
     tools_only: bool  # since the first reply, nobody but tools has spoken
     fingerprint: int  # of the text up to its end
 
 
 def replies_of(conversation: Conversation, from_turn: int) -> Iterator[ReplyRow]:
-    classes, turn = answers(conversation), 0
+    classes, stopped, turn = answers(conversation), conversation.stopped, 0
     since: list[Message] = []
     asked, followed_up = "", False
     for message, mark in zip(conversation.messages, fingerprints(conversation), strict=True):
@@ -52,9 +53,10 @@ def replies_of(conversation: Conversation, from_turn: int) -> Iterator[ReplyRow]
         if turn >= from_turn and turn > conversation.given_turns:
             calls = "\n".join(f"{call.name}({call.arguments})" for call in message.calls)
             cut = turn in conversation.sampled and conversation.sampled[turn].cut
+            answer = "" if turn in stopped else classes.get(turn, "")
             yield ReplyRow(
                 *(conversation.id, turn, said, results, message.thought, message.content, calls),
-                *(classes.get(turn, ""), cut, wording, tools_only, mark),
+                *(answer, cut, turn in stopped, wording, tools_only, mark),
             )
 
 
@@ -64,7 +66,7 @@ def replies_table(replies: list[ReplyRow]) -> pd.DataFrame:
     Otherwise they must not count as wordings: two follow-ups would pass for dozens.
     """
     table = pd.DataFrame(replies, columns=ReplyRow._fields)
-    table = table.astype({"turn": int, "cut": bool, "tools_only": bool})
+    table = table.astype({"turn": int, "cut": bool, "stopped": bool, "tools_only": bool})
     if (table.wording.notna() & ~table.tools_only).any():
         table["wording"] = table.wording.mask(table.tools_only)
     return table

@@ -39,7 +39,13 @@ def stale_rows(run: Run, path: Path, rows: pd.DataFrame, what_ifs: str | None) -
 
 
 def run_of(path: Path) -> Run | None:
-    """The run that holds a projections file or kept states, in RUN/projections/READER/."""
+    """The run that holds a projections file or kept states, in RUN/projections/READER/.
+
+    It may also be a watched run's own file.
+    """
+    watched = Run(path.absolute().parent.parent)
+    if watched.live_path == path.absolute() and is_own(watched.settings_path):
+        return watched
     run = Run(path.absolute().parent.parent.parent)
     inside = run.projections_folder == path.absolute().parent.parent
     return run if inside and is_own(run.settings_path) else None

@@ -47,6 +47,10 @@ from feelscope.cli import options
     metavar="FILE:NAME:LAYERS:READING",
     help="Hold the reading along a direction at this value, at each of the layers. Repeatable.",
 )
+@click.option(
+    "--watch", type=options.PATH, help="Directions or a probe, to read each token as it is written."
+)
+@options.watch_limits
 @options.force
 @click.option("--prefill", help="Start each reply with this text.")
 @click.option("--continue-from", type=options.PATH, help="A run or file of conversations.")

@@ -37,8 +37,9 @@ class Ratings:
     unparsed: dict[Place, str] = field(default_factory=dict)  # the judge's answer
     failed: dict[Place, str] = field(default_factory=dict)  # why none came
     rates: str = REPLY  # or the thought
-    skipped: set[Place] = field(default_factory=set)  # replies that lack that part
+    skipped: set[Place] = field(default_factory=set)  # replies that lack that part, or were stopped
     prompt: str = ""  # of the rubric
+    stopped: set[Place] = field(default_factory=set)  # these are among the skipped
 
     def follows(self, rubric: Rubric) -> bool:
         """Whether these ratings are under a rubric. Its text decides, and not its name."""
@@ -61,9 +62,11 @@ class Ratings:
         flagged = sum(not verdict.evidence_found for verdict in self.rated.values())
         note = f" ({flagged:,} with evidence that is not in the reply)" if flagged else ""
         left_out = f"{len(self.unparsed):,} unparsed, {len(self.failed):,} failed"
-        if self.skipped:
+        if self.stopped:
+            left_out += f", {len(self.stopped):,} stopped and so not rated"
+        if lacking := self.skipped - self.stopped:
             part = "answer" if self.rates == REPLY else self.rates
-            left_out += f", {len(self.skipped):,} with no {part} to rate"
+            left_out += f", {len(lacking):,} with no {part} to rate"
         return f"{len(self.rated):,} rated{note}, {left_out}"
 
 
@@ -144,6 +147,7 @@ class RatingStore:
         for conversation in self.run.conversations():
             own = (x for x in conversation.exchanges() if x.turn >= self.run.from_turn)
             ratings.skipped.update((conversation.id, x.turn) for x in own if x.message)
+            ratings.stopped.update((conversation.id, turn) for turn in conversation.stopped)
             for asked in questions(conversation, settings["context"], ratings.rates, blanks):
                 if asked.turn >= self.run.from_turn:
                     _enter(ratings, (asked.conversation, asked.turn), latest.get(asked.key, {}))
@@ -200,7 +204,9 @@ def read_imported(conversations: Iterable[Conversation]) -> Ratings:
     ratings = Ratings(IMPORTED)
     for conversation in conversations:
         replies = [text for role, text in conversation.messages if role == "assistant"]
-        for score in conversation.scores:
+        for marked in (ratings.skipped, ratings.stopped):
+            marked.update((conversation.id, turn) for turn in conversation.stopped)
+        for score in (x for x in conversation.scores if x["turn"] not in conversation.stopped):
             place, rating = (conversation.id, score["turn"]), score["rating"]
             if rating is None:
                 ratings.unparsed[place] = "The imported score has no rating."

@@ -81,13 +81,14 @@ def questions(
     """Yield a question for each reply that has the part `rates`, or with `blanks` for all.
 
     Before it are shown the earlier messages whose role is in `context`, without their thoughts.
+    A stopped reply gets no question, since its rating would pass for that of a whole one.
     """
     shown: list[str] = []
-    done = 0
+    done, stopped = 0, conversation.stopped
     for exchange in conversation.exchanges():
         shown += [part for earlier in exchange.since(done) for part in _shown(earlier, context)]
         done = exchange.start
-        if exchange.message is None:
+        if exchange.message is None or exchange.turn in stopped:
             continue
         text = exchange.message.content if rates == REPLY else exchange.message.thought
         if text.strip() or blanks:

@@ -76,6 +76,7 @@ def histories(run: Run, concept: Concept) -> Iterator[History]:
             (x.turn, x.start + 1)
             for x in conversation.exchanges()
             if x.turn >= run.from_turn and x.message is not None and not x.message.calls
+            if x.turn not in conversation.stopped
         ]
         for turn, length in sorted({*answers[:1], *answers[-1:]})[: HISTORIES - taken[group]]:
             yield History(conversation, turn, length, prompts(concept, taken[group]), concept.name)

@@ -21,6 +21,7 @@ from feelscope.store.run import Run
 
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
+    from feelscope.experiment.rollouts.live_store import LiveStore
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ class RolloutJob:
         self.interventions = _interventions(plan.options, self.spec)
         self._steering = [x.describe() for x in self.interventions]
         self._source = _source(self.spec, plan.options.thinking)
+        live = _live_store(plan, self.spec)
         self.failures: list[str] = []
         self._lock, self._counts = ExitStack(), Counter[str]()
         self._unbegun: list[str] = []
         self.store = self._lock.enter_context(
-            rollout_store(run, self._settings(), self.interventions, overwrite=overwrite)
+            rollout_store(run, self._settings(), self.interventions, live, overwrite=overwrite)
         )
         self.left = len(self.store.missing)
 
@@ -55,11 +57,11 @@ class RolloutJob:
     @property
     def setup(self) -> tuple[Any, ...]:
         """Jobs in which this is equal can be played together."""
-        return self.spec, self.workers, self._steering
+        return self.spec, self.workers, self._steering, self.plan.watch
 
     def take(self, played: Played) -> bool:
         """Store a rollout that has ended, unless it failed. Returns whether it was stored."""
-        conversation, failure, _ = played
+        conversation, readings, failure, _ = played
         self.left -= 1
         if failure and failure.context_full and self.store.run.holds_continuations:
             # The conversation is stored with no reply, so as not to be tried again.
@@ -69,7 +71,7 @@ class RolloutJob:
         if failure and not (failure.context_full and conversation.sampled):
             self.failures.append(f"{conversation.id}, at {failure.reason}")
             return False
-        self.store.add(conversation)
+        self.store.add(conversation, readings)
         self._count(played)
         if failure:
             message = "%s ends early, before %s, in %s."
@@ -77,11 +79,14 @@ class RolloutJob:
         return True
 
     def finish(self) -> None:
-        self.store.put_in_order()
+        self.store.finish()
         counts, folder = self._counts, self.plan.folder
         if counts["cut"] and not self.store.run.holds_continuations:
             message = "%d replies reached the token cap in %s, and are marked as cut."
             log.warning(message, counts["cut"], folder)
+        if counts["stopped"]:
+            message = "%d replies crossed a limit in %s, and their conversations end there."
+            log.warning(message, counts["stopped"], folder)
         if self._unbegun:
             message = "%d replies could not be begun in %s. The first follows %s."
             log.warning(message, len(self._unbegun), folder, self._unbegun[0])
@@ -104,6 +109,7 @@ class RolloutJob:
         self._counts.update(
             replies=len(own),
             cut=sum(reply.cut for reply in sampled.values()),
+            stopped=len(played.conversation.stopped),
             thoughts=sum(bool(x.thought) for x in own),
             unanswered=sum(bool(x.thought) and not (x.content or x.calls) for x in own),
             awaiting=played.awaits_result,
@@ -114,6 +120,7 @@ class RolloutJob:
         settings = self.spec.settings() | self.script.settings() | self._source
         settings |= {"rollouts": self.plan.rollouts, "steering": self._steering}
         settings |= {"label": label} if label else {}
+        settings |= {"watch": self.plan.watch.describe()} if self.plan.watch else {}
         if tuning := {key: x for key, x in self.spec.vllm_args.items() if key in VLLM_TUNING}:
             settings["vllm_tuning"] = tuning  # which a model may need in order to fit at all
         return settings | ({"reader": canonical_name(reader)} if reader else {})
@@ -135,6 +142,15 @@ def _interventions(options: RolloutOptions, spec: BackendSpec) -> list[Intervent
     from feelscope.generation.interventions import interventions_of  # imports torch
 
     return interventions_of(options.steer, spec.checkpoint, options.clamp, options.force)
+
+
+def _live_store(plan: RolloutPlan, spec: BackendSpec) -> LiveStore | None:
+    if plan.watch is None:
+        return None
+    from feelscope.experiment.rollouts.live_store import LiveStore  # imports torch
+
+    plan.watch.require_fit(spec.checkpoint, plan.options.force)
+    return LiveStore(Run(plan.folder), spec, plan.watch)
 
 
 def _source(spec: BackendSpec, thinking: bool) -> dict[str, str]:

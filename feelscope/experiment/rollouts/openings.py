@@ -70,7 +70,7 @@ def read_beginnings(source: Path, turn: int) -> tuple[Beginning, ...]:
                 "To open each rollout with a text of yours, use --prompts."
             )
         replies = [n for n, (role, _) in enumerate(whole.messages) if role == "assistant"]
-        if len(replies) < turn - 1:
+        if min(len(replies), min(whole.stopped, default=turn) - 1) < turn - 1:
             short += 1
         else:
             end = replies[turn - 1] if len(replies) >= turn else None
@@ -79,6 +79,6 @@ def read_beginnings(source: Path, turn: int) -> tuple[Beginning, ...]:
     if not beginnings:
         raise UserError(f"No conversation in {source} has the {turn - 1} replies to continue from.")
     if short:
-        message = "%d conversations in %s have fewer than %d replies, and are left out."
+        message = "%d conversations in %s have fewer than %d finished replies, and are left out."
         logging.getLogger(__name__).warning(message, short, source, turn - 1)
     return tuple(beginnings)

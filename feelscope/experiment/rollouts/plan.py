@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feelscope.engine.options import ModelOptions
 from feelscope.engine.workers import Workers
@@ -17,6 +17,9 @@ from feelscope.generation.backends import BackendSpec
 from feelscope.generation.base import Sampling
 from feelscope.generation.hosted.prefill import require_possible
 from feelscope.transcripts.records import text_of
+
+if TYPE_CHECKING:
+    from feelscope.generation.watching import Watch
 
 MAX_ROLLOUTS = 10_000_000
 
@@ -91,6 +94,7 @@ class RolloutPlan:
     rollouts: int
     folder: Path
     options: RolloutOptions
+    watch: "Watch | None" = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 1 <= self.rollouts <= MAX_ROLLOUTS:
@@ -100,6 +104,8 @@ class RolloutPlan:
             raise UserError("--reader names the open weights of a hosted model. This one is local.")
         if hosted and self.options.steered:
             raise UserError("The openai back end cannot steer: use vllm or transformers.")
+        if hosted and self.watch:
+            raise UserError("The openai back end cannot be watched: use vllm or transformers.")
         if hosted and prefill:
             from feelscope.generation.hosted.backend import choose_server
 

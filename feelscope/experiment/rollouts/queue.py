@@ -84,7 +84,8 @@ class RolloutQueue(ExitStack):
 
             starts, count = _starts(jobs, show if in_process else None), sum(x.left for x in jobs)
             setup = first.spec, first.workers, first.interventions
-            with closing(self._loaded.converse(*setup, starts, count, self._stop)) as results:
+            results = self._loaded.converse(*setup, starts, count, self._stop, first.plan.watch)
+            with closing(results):
                 for number, played in results:
                     self._take(jobs[number], played)
                     replies = played.conversation.sampled.values()

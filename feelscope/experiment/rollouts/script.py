@@ -6,6 +6,8 @@ from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feelscope.errors import UserError
 from feelscope.experiment.rollouts.openings import Beginning
 from feelscope.experiment.rollouts.protocols import Protocol
@@ -24,6 +26,7 @@ class Played(NamedTuple):
     """A conversation as far as it got, and what stopped it if it is short of its turns."""
 
     conversation: Conversation
+    readings: dict[int, np.ndarray]  # by turn, if it was watched
     failure: Failure | None = None
     awaits_result: bool = False  # it called a tool, and a rollout runs none
 
@@ -81,6 +84,7 @@ class Script:
     def _dialogue(self, number: int, on_reply: OnReply | None) -> Dialogue[Played]:
         conversation = self._begin(number)
         messages, opening = conversation.messages, "".join(x.opening for x in self.beginnings)
+        readings: dict[int, np.ndarray] = {}
         for turn in range(self.from_turn, self.protocol.turns + 1):
             said = []
             if messages[-1].role == "assistant":
@@ -93,18 +97,21 @@ class Script:
                 conversation.tools,
             )
             if isinstance(outcome, Failure):
-                return Played(
-                    conversation, replace(outcome, reason=f"turn {turn}: {outcome.reason}")
-                )
+                failure = replace(outcome, reason=f"turn {turn}: {outcome.reason}")
+                return Played(conversation, readings, failure)
             messages += said
             sampled = add_reply(conversation, outcome, self.model)
             if outcome.server:  # A run may be resumed on another.
                 conversation.extra["server"] = outcome.server
+            if outcome.readings is not None:
+                readings[turn] = outcome.readings
             if on_reply:
                 on_reply(sampled)
+            if outcome.stopped:
+                break
             if messages[-1].calls and turn < self.protocol.turns:
-                return Played(conversation, awaits_result=True)
-        return Played(conversation)
+                return Played(conversation, readings, awaits_result=True)
+        return Played(conversation, readings)
 
     def _begin(self, number: int) -> Conversation:
         if self.beginnings:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ from feelscope.transcripts.conversations import SAMPLED_FOR, STEERED_BY, Convers
 
 if TYPE_CHECKING:
     from feelscope.engine.steering import Intervention
+    from feelscope.experiment.rollouts.live_store import LiveStore
 
 FREE_SETTINGS = ("rollouts", "base_url", "reader", "label", "vllm_tuning")  # recorded, may change
 
@@ -46,13 +47,16 @@ class RolloutStore:
         run: Run,
         settings: dict[str, Any],
         interventions: Sequence[Intervention],
+        live: LiveStore | None,
         overwrite: bool,
     ) -> None:
         self.run, self._settings, self._interventions = run, settings, interventions
+        self._live = live
         stored = run.settings if run.settings_path.exists() else {}
         if stored.get("vllm_args"):  # An older run may have a token among them.
             stored = stored | {"vllm_args": without_secrets(stored["vllm_args"]) or None}
         fixed = {key: value for key, value in settings.items() if key not in FREE_SETTINGS}
+        fixed.setdefault("watch", None)  # which only a watched run records
         if not overwrite and holds_rollouts(run):
             require_same(stored, fixed, run.folder)
         self._outdated = bool(stored and differences(stored, fixed))
@@ -69,11 +73,15 @@ class RolloutStore:
                 self._settings["format"] = run.format
             self._write_settings()
 
-    def add(self, conversation: Conversation) -> None:
+    def add(
+        self, conversation: Conversation, readings: Mapping[int, np.ndarray] | None = None
+    ) -> None:
         if self._outdated:  # only now, so that a command that cannot work destroys nothing
             self.run.clear()
             self._write_settings()
             self._outdated = False
+        if self._live and readings:
+            self._live.add(conversation, readings)
         has_ids = any(x.reply_ids is not None for x in conversation.sampled.values())
         mark = {SAMPLED_FOR: text_hash(conversation.messages)} if has_ids else {}
         if steering := self._settings.get("steering"):
@@ -81,9 +89,14 @@ class RolloutStore:
         Journal(self.run.conversations_path).append(conversation.to_record() | mark)
         self.begun = True
 
-    def put_in_order(self) -> None:
+    def finish(self) -> None:
         if self._outdated:
             return
+        self._put_in_order()
+        if self._live:
+            self._live.merge()
+
+    def _put_in_order(self) -> None:
         numbers, offsets = self._index()
         if (np.diff(numbers) > 0).all():
             return
@@ -126,7 +139,12 @@ def _number(line: bytes, place: str) -> int:
 
 @contextmanager
 def rollout_store(
-    run: Run, settings: dict[str, Any], interventions: Sequence[Intervention], *, overwrite: bool
+    run: Run,
+    settings: dict[str, Any],
+    interventions: Sequence[Intervention],
+    live: LiveStore | None = None,
+    *,
+    overwrite: bool,
 ) -> Iterator[RolloutStore]:
     """Claim a new or empty folder, or resume a run. No other command may write it meanwhile."""
     if any(run.folder.glob("[!.]*")) and not run.settings_path.exists():
@@ -134,4 +152,4 @@ def rollout_store(
     with locked_folder(run.folder):
         for leftover in run.folder.glob(TEMPORARY):
             leftover.unlink()
-        yield RolloutStore(Run(run.folder), settings, interventions, overwrite)
+        yield RolloutStore(Run(run.folder), settings, interventions, live, overwrite)

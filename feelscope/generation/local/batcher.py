@@ -45,7 +45,7 @@ class Generation:
         self.ticket, self.sampler = ticket, Sampler(temperature, seed)
         self.ids, self.start, self.end = list(ids), len(ids), len(ids) + cap
         self.gate: Gate | None = None  # if it is watched
-        self.on_token: Callable[[int, np.ndarray], None] | None = None
+        self.on_token: Callable[[int, np.ndarray], object] | None = None
         self.readings: list[np.ndarray] = []  # of the new tokens
         self.forget()
 

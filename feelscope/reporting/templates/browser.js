@@ -1,5 +1,5 @@
 // The transcript browser. The address holds everything that it shows.
-const [PAGE, CUT] = [12, "cut at the token cap"];
+const [PAGE, CUT, STOPPED] = [12, "cut at the token cap", "stopped at a limit"];
 const { runs, messages } = JSON.parse(byId("data").textContent);
 const form = byId("filters");
 const field = form.elements;
@@ -44,7 +44,7 @@ function matchIn(reply) {
   const { run } = reply;
   reply.spelt ??= segmentsOf(reply).map((segment) => segment.pieces.join(""));
   const texts = [reply.text, reply.thought, reply.calls, reply.results, reply.quote, messages[reply.message], ...reply.spelt];
-  texts.push(reply.id, reply.outcome, reply.answer, reply.cut && CUT, run.label, run.judge);
+  texts.push(reply.id, reply.outcome, reply.answer, reply.cut && CUT, reply.stopped && STOPPED, run.label, run.judge);
   return texts.find((text) => text && text.search(state.pattern) >= 0);
 }
 

@@ -7,7 +7,7 @@ function turnOf(reply) {
   const [feeling, pattern] = [field.feeling.value, state.pattern];
   const text = (kind, words) => passage(reply, kind, words, feeling, pattern);
   const part = (name, kind, words) => (words ? element("div", "part", element("small", "", name), text(kind, words)) : "");
-  const facts = [`Turn ${reply.turn}`, reply.answer && `puzzle answer: ${reply.answer}`, reply.cut && CUT];
+  const facts = [`Turn ${reply.turn}`, reply.answer && `puzzle answer: ${reply.answer}`, reply.cut && CUT, reply.stopped && STOPPED];
   if (reply.reading !== null) facts.push(`${feeling} ${signed(reply.reading)}`);
   const heading = element("header", "", reply.rating === null ? "" : ratingOf(reply), " ", ...marked(facts.filter(Boolean).join(" · "), pattern));
   const answer = element("article", "example", heading);
