@@ -79,7 +79,7 @@ def choose(
             not cohort.steering,
             not is_control(cohort, choices.control),
             not cohort.stopped,
-            read is not None and read.own,
+            read is not None and read.own and not read.file.live,
             _design_merit(read) if read and read.can_be_primary(choices) else (),
             cohort.judge is not None and not cohort.judge.approximate,
             len(cohort.replies),
