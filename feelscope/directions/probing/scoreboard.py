@@ -12,6 +12,7 @@ from feelscope.directions.probing.measures import Ranking, to_logits
 PROBE, WORDS, LENGTH = "probe", "words", "length"
 COLUMNS = ["method", "layer", "auroc", "low", "high", "recall", "chosen"]
 COLUMNS += ["recall_low", "recall_high", "accuracy", "pooling", "source", "layer_auroc"]
+WIDE = 0.3  # an interval of AUROC
 
 
 class Scoreboard:
@@ -87,7 +88,7 @@ class Scoreboard:
         return f"The probe {verb} the words: {own}, and the words alone give {theirs}."
 
     def notes(self) -> list[str]:
-        """What leaving the sources out showed, and which of them could not be left out."""
+        """What leaving the sources out showed, and what the examples are too few to show."""
         sources, tried = self._examples.source_names, self._left_out(PROBE)
         notes = [
             f"Fitted without {x['source']}, the probe's AUROC on it is {x['auroc']:.2f} "
@@ -98,6 +99,12 @@ class Scoreboard:
             notes.append(
                 "A source is left out only if it and the others each hold every class. That is not "
                 f"so of {', '.join(sorted(skipped))}, so the probe may be reading the source."
+            )
+        _, low, high = self._ranking(PROBE).auroc()
+        if high - low > WIDE:
+            notes.append(
+                f"The interval is wide, as the rarest class is in only "
+                f"{self._examples.fewest_groups:,} groups. More groups would narrow it."
             )
         return notes
 
@@ -124,7 +131,10 @@ class Scoreboard:
         for part, source in enumerate(held.splits.sources, held.splits.folds):
             own = held.splits.parts[part]
             # No example of the source is training data here, so the folds' errors are not shared.
-            ranking = Ranking(held.scores[part, own], targets[own], self._examples.groups[own])
+            groups = self._examples.groups[own]
+            # The figure is about this source. If that is one group, its examples are the units.
+            groups = groups if groups.min() < groups.max() else np.arange(len(groups))
+            ranking = Ranking(held.scores[part, own], targets[own], groups)
             figures = self._figures(ranking, _accuracy(held, targets, range(part, part + 1)))
             rows.append({"method": f"{method}, source left out", "source": source} | figures)
         return rows
