@@ -12,6 +12,7 @@ from feelscope.directions.corpus import DEFAULT_NEUTRAL, neutral_hash
 from feelscope.directions.extractor import Loader
 from feelscope.directions.importing import read_vectors
 from feelscope.directions.probes import Probe, Vectors
+from feelscope.directions.sae import DecoderRows, read_sae
 from feelscope.directions.scaling import scaled
 from feelscope.directions.vector_files import GGUF
 from feelscope.engine.directions import Directions
@@ -39,6 +40,7 @@ def import_directions(
     counting: str | None = None,
     names: Sequence[str] | None = None,
     layers: Sequence[int] | str | None = None,
+    rows: Sequence[int] | str | None = None,
     calibrate: bool = False,
     neutral: str | Path | None = None,
     force: bool = False,
@@ -51,9 +53,13 @@ def import_directions(
     and GGUF do), "from-one", "hidden-states" (as transformers does, with the embeddings as 0) or
     "block-inputs". With `calibrate`, the model reads `neutral` texts to give them a zero, a unit
     and a null. Otherwise they are stored as they are. A linear probe keeps its scaler and
-    intercept, and the result's `.logits(readings, layer)` gives its logits.
+    intercept, and the result's `.logits(readings, layer)` gives its logits. `rows` are the
+    features to take from an SAE's decoder.
     """
-    file, out, counting = Path(file), Path(out), _counting(Path(file), counting)
+    file, out, layers = Path(file), Path(out), _in_order(layers)
+    if sae := read_sae(file, rows):
+        counting, layers = _place(sae, file, counting, layers, names)
+    counting = _counting(file, counting)
     if neutral and not calibrate:
         raise UserError("--neutral goes with --calibrate.")
     texts = Path(neutral or DEFAULT_NEUTRAL)
@@ -66,7 +72,11 @@ def import_directions(
     depth, hidden = checkpoint.layers, checkpoint.hidden
     lowest, first_block = COUNTINGS[counting]
     numbers = range(lowest, depth + first_block - (counting == "block-inputs"))
-    found, made_for = read_vectors(file, names, _in_order(layers), numbers, short_name(str(model)))
+    if sae and layers:
+        found = Probe({(layers[0], name): x for name, x in sae.vectors.items()}, {}, {})
+        made_for = sae.model
+    else:
+        found, made_for = read_vectors(file, names, layers, numbers, short_name(str(model)))
     vectors, own_name = found.vectors, short_name(str(model)).casefold()
     if made_for and not force and PurePath(made_for).name.casefold() != own_name:
         raise UserError(
@@ -95,6 +105,28 @@ def import_directions(
             imported = replace(imported, metadata=imported.metadata | known)
         imported.save(out, overwrite)
     return imported
+
+
+def _place(
+    sae: DecoderRows,
+    file: Path,
+    counting: str | None,
+    layers: Sequence[int] | None,
+    names: Sequence[str] | None,
+) -> tuple[str | None, Sequence[int]]:
+    """An SAE's counting and its one layer, from its own files or else from the options."""
+    if names:
+        raise UserError("An SAE's rows are named by their numbers. Leave out --names.")
+    if sae.block is None:
+        if not layers or len(layers) > 1:
+            raise UserError(
+                f"{file} does not say which block's output it is of. If that is block N, counted "
+                "from 0, add --layers N --counting blocks."
+            )
+        return counting, layers
+    if counting not in (None, "blocks") or list(layers or [sae.block]) != [sae.block]:
+        raise UserError(f"{file} is of block {sae.block}. Leave out --layers and --counting.")
+    return "blocks", [sae.block]
 
 
 def _counting(file: Path, given: str | None) -> str:

@@ -173,7 +173,7 @@ def check(**settings: Any) -> None:
     type=click.Choice(["blocks", "from-one", "hidden-states", "block-inputs"]),
     help="How FILE numbers layers. The first block's output is 0 in blocks and 1 in the others. "
     "hidden-states indexes transformers' list, which starts with the embeddings. "
-    "A GGUF file needs none.",
+    "A GGUF file needs none, nor does an SAE that names its layer.",
 )
 @click.option("--out", required=True, type=options.PATH, help="The safetensors file to write.")
 @click.option("--names", metavar="A,B", help="The directions' names, if FILE does not give them.")
@@ -182,6 +182,7 @@ def check(**settings: Any) -> None:
     metavar="7,14-20",
     help="The layers of FILE's rows, in its own counting, if it covers only some and does not say.",
 )
+@click.option("--rows", metavar="12,4051", help="The features to take from an SAE's decoder.")
 @click.option(
     "--calibrate", is_flag=True, help="Measure a zero, a unit and a null on neutral text."
 )
@@ -193,7 +194,8 @@ def check(**settings: Any) -> None:
 def import_(out: Path, names: str | None, **settings: Any) -> None:
     """Convert another tool's vectors. No code in FILE is run.
 
-    FILE is .gguf, .safetensors, .npz, .npy or .pt, or a folder with one for each layer.
+    FILE is .gguf, .safetensors, .npz, .npy or .pt, or a folder with one for each layer. It may
+    also be an SAE's file or folder.
 
     \b
     Example:
