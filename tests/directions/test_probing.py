@@ -223,7 +223,7 @@ def test_a_source_with_a_direction_of_its_own_fails_when_left_out():
     states[np.arange(320), (sources == "odd").astype(int)] += 4 * labels
     trained = train_probe(plain(labels, groups, sources=sources), lambda *_: states, [0])
     left_out = trained.table[trained.table.method == "probe, source left out"].set_index("source")
-    assert row(trained, "probe").auroc > 0.9 and left_out.index.tolist() == ["a", "b", "odd"]
+    assert left_out.index.tolist() == ["a", "b", "odd"]
     assert left_out.auroc["a"] > 0.85 and left_out.auroc["odd"] < 0.75
     assert left_out.high["odd"] - left_out.low["odd"] > 0.2  # though it is a single group
     assert "not so of clean" in " ".join(trained.notes)

@@ -56,10 +56,9 @@ class World:
         """The nested procedure alone, which is quicker: its ranking, and the probe's truth."""
         examples, states = self.draw(seed)
         search = Search(examples, lambda layer, _: states[layer], seed, torch.device("cpu"))
-        layers = list(range(self.layers))
-        search.fit(layers, [MEAN])
+        search.fit(list(range(self.layers)), [MEAN])
         held = search.nested(list(search.fits))
-        probe, _ = search.directions(layers, search.best(list(search.fits)), fpr)
+        probe, _ = search.directions(list(search.fits), fpr)
         return held.ranking(examples.targets, examples.groups), self.truth(probe)
 
     def truth(self, probe):

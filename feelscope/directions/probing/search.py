@@ -9,6 +9,7 @@ import torch
 from feelscope.directions.probing.choosing import TIE, HeldOut, choose, fit_folds, merit
 from feelscope.directions.probing.examples import Examples, Splits
 from feelscope.directions.probing.layers import LayerFit, Standardised
+from feelscope.directions.probing.measures import means, to_logits
 from feelscope.directions.probing.threshold import set_threshold
 from feelscope.engine.directions import Directions
 from feelscope.engine.pooling import LAST, MEAN, PEAK
@@ -55,18 +56,18 @@ class Search:
 
     def add_peaks(self, peaks: Peaks | None, window: int) -> None:
         """Judge the fits on means by their peaks. With no `peaks`, those equal the means."""
-        means = {layer: fit for (layer, pooling), fit in self.fits.items() if pooling == MEAN}
-        weights = np.stack([fit.weights for fit in means.values()])
-        flat = weights.reshape(len(means), -1, weights.shape[-1])
+        fitted = {layer: fit for (layer, pooling), fit in self.fits.items() if pooling == MEAN}
+        weights = np.stack([fit.weights for fit in fitted.values()])
+        flat = weights.reshape(len(fitted), -1, weights.shape[-1])
         reads = flat.any(axis=(0, 2))  # a fit that saw one class is zero, and a set has none such
         if peaks is None or not reads.any():
-            self.fits |= {(layer, PEAK): fit for layer, fit in means.items()}
+            self.fits |= {(layer, PEAK): fit for layer, fit in fitted.items()}
             return
         candidates = Directions(
             [f"candidate {n}" for n in range(reads.sum())],
             flat[:, reads],
-            list(means),
-            np.stack([fit.center for fit in means.values()]),
+            list(fitted),
+            np.stack([fit.center for fit in fitted.values()]),
             pooling=PEAK,
             window=window,
         )
@@ -75,7 +76,7 @@ class Search:
         if not np.isfinite(found).all():
             raise UserError("Some tokens' readings are NaN or infinite.")
         by_layer = found.reshape(len(found), *weights.shape[:-1]).swapaxes(0, 1)
-        for (layer, fit), own in zip(means.items(), by_layer, strict=True):
+        for (layer, fit), own in zip(fitted.items(), by_layer, strict=True):
             self.fits[layer, PEAK] = fit.with_peaks(own, self.targets)
 
     def nested(self, places: list[Place]) -> HeldOut:
@@ -92,20 +93,31 @@ class Search:
         best = max(own, key=lambda place: merit(own[place].tested, self.targets))
         return choose(list(own.values())), *best
 
-    def directions(self, layers: list[int], place: Place, fpr: float) -> tuple[Directions, str]:
-        """The probes of `layers` as a set that scores at `place`, and a note on its threshold."""
-        primary, pooling = place
+    def directions(self, places: list[Place], fpr: float) -> tuple[Directions, str]:
+        """A set that scores at the best of the `places`, and a note on its threshold."""
+        primary, pooling = self.best(places)
+        layers = sorted({layer for layer, _ in places})
         rows = [self.fits[layer, pooling].arrays(self.targets) for layer in layers]
         if not rows[layers.index(primary)]["directions"].any(1).all():
             raise UserError("The classes have the very same states, so there is nothing to fit.")
         arrays: dict[str, Any] = {x: np.array([row[x] for row in rows], "f4") for x in rows[0]}
-        columns = zip(self.fits[place].held.logits(self.targets).T, ~self.targets.T, strict=True)
-        negatives = [(logits[own], self.examples.groups[own]) for logits, own in columns]
+        negatives = self._negatives(self.fits[primary, pooling].held, self.nested(places))
         arrays["threshold"], note = set_threshold(negatives, fpr, "held-out negatives")
         found = Directions(
             self.examples.names, layers=layers, primary_layer=primary, pooling=pooling, **arrays
         )
         return found, note
+
+    def _negatives(self, chosen: HeldOut, nested: HeldOut) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each direction, the held-out negatives' logits and their groups.
+
+        The chosen layer won partly because these scored low by luck. The nested scores had no such
+        luck, so the negatives are raised to their mean.
+        """
+        luck = means(nested.tested - chosen.tested, self.targets)[0].clip(min=0)
+        slope, intercept = to_logits(chosen.tested, self.targets)
+        columns = zip((slope * (chosen.tested + luck) + intercept).T, ~self.targets.T, strict=True)
+        return [(logits[own], self.examples.groups[own]) for logits, own in columns]
 
 
 def _bonus(place: Place) -> float:

@@ -95,7 +95,7 @@ def train_probe(
     held = fit_folds(chosen.features, shuffled, search.splits)[0]
     board.add("shuffled", held, primary, pooling, shuffled)
 
-    directions, note = search.directions(layers, (primary, pooling), fpr)
+    directions, note = search.directions(places, fpr)
     null = chosen.null(examples.targets, seed)
     return TrainedProbe(
         replace(directions, window=window, null=null, metadata={"method": "probe"}),
