@@ -41,7 +41,7 @@ Stored = dict[tuple[str, int], StoredReply]
 
 def was_read(row: RowLabels) -> bool:
     """Whether a row has a reply that the model read to its end."""
-    return row.status in ("ok", "cut") and not row.branch
+    return row.reply_tokens > 0 and row.status != "too_long" and not row.branch
 
 
 def find_stored(

@@ -17,9 +17,7 @@ RATES = np.linspace(0, 1, 201)
 def save_figure(scores: pd.DataFrame, held_out: pd.DataFrame, stem: Path) -> None:
     layers = scores[scores.method == "probe"]
     ends = [layers.layer.min(), layers.layer.max()]
-    # The chosen row's interval is that of the whole procedure, and not of its layer.
-    bands = layers[["low", "high"]].mask(layers.chosen, axis=0).interpolate()
-    points = list(map(Interval, layers.layer_auroc, bands.low, bands.high))
+    points = list(map(Interval, layers.layer_auroc, layers.low, layers.high))
     by_layer = [Curve("probe", list(layers.layer), points, COLOURS["probe"])]
     for method, auroc in zip(scores.method, scores.auroc, strict=True):
         if method in COLOURS and method != "probe":
