@@ -4,7 +4,7 @@ import logging
 import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -16,8 +16,14 @@ from feelscope.transcripts.conversations import BY_TURN, Conversation, plain_lab
 from feelscope.transcripts.formats import values
 from feelscope.transcripts.formats.layouts import find, plain_name, value_at
 
-SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-SIGNS |= {"==": operator.eq, "!=": operator.ne, "=": operator.eq}
+SIGNS: dict[str, Callable[[Any, Any], Any]] = {">=": operator.ge, "<=": operator.le}
+SIGNS |= {
+    ">": operator.gt,
+    "<": operator.lt,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "=": operator.eq,
+}
 CUT = re.compile(rf"(.+?)\s*({'|'.join(SIGNS)})\s*(.*)")
 ANSWERS = dict.fromkeys(["yes", "y", "t", "positive", "pos", "pass", "passed", "correct"], 1.0)
 ANSWERS |= dict.fromkeys(["no", "n", "f", "negative", "neg", "fail", "failed", "incorrect"], 0.0)
@@ -26,7 +32,7 @@ SHOWN = 20  # names or values in a message
 Value = float | str | None  # None is a gap
 
 
-class Column(NamedTuple):
+class NamedColumn(NamedTuple):
     """A name, and maybe a cut that turns its values into true and false."""
 
     name: str
@@ -37,7 +43,7 @@ class Column(NamedTuple):
         return "".join(self)
 
     @classmethod
-    def parse(cls, text: object, option: str) -> "Column":
+    def parse(cls, text: object, option: str) -> "NamedColumn":
         cut = CUT.fullmatch(text.strip()) if isinstance(text, str) else None
         column = cls(*cut.groups()) if cut else cls(text.strip() if isinstance(text, str) else "")
         ordered = column.sign.startswith(("<", ">"))
@@ -69,7 +75,7 @@ def tidy(value: Any, name: str, place: str = "") -> Value:
     return None if values.is_gap(text) and text != "none" else text  # which may be a class
 
 
-def column_values(source: Source, columns: Sequence[Column]) -> list[list[Value]]:
+def column_values(source: Source, columns: Sequence[NamedColumn]) -> list[list[Value]]:
     """Each column's value for each of a source's replies, in their order."""
     table = label_table(source.conversations(), source.origin)
     judged = {name: x.to_dict() for name, x in table.items() if str(name).startswith("rating")}
@@ -96,7 +102,7 @@ def column_values(source: Source, columns: Sequence[Column]) -> list[list[Value]
     return found
 
 
-def classes(found: Sequence[Value], column: Column) -> tuple[str, list[Any]]:
+def classes(found: Sequence[Value], column: NamedColumn) -> tuple[str, list[Any]]:
     """What a probe is to find, and each reply's label: true or false, or one of many classes."""
     if column.sign:
         return str(column), column.cut(found)
@@ -121,8 +127,8 @@ def classes(found: Sequence[Value], column: Column) -> tuple[str, list[Any]]:
         rarer = min(reversed(words), key=counts.__getitem__)
         message = "The probe looks for %r, the rarer of %s. A cut such as '%s=%s' chooses."
         logging.getLogger(__name__).warning(message, rarer, " and ".join(words), name, rarer)
-        return classes(found, Column(name, "=", rarer))
-    return name, [None if x is None else x == max(numbers or words) for x in found]
+        return classes(found, NamedColumn(name, "=", rarer))
+    return name, [None if x is None else x in numbers[-1:] for x in found]
 
 
 def _as_answers(found: Sequence[Value]) -> list[Value]:
@@ -142,7 +148,7 @@ def _fields(conversation: Conversation, turn: int, varied: set[str]) -> dict[str
     """All that is recorded of a reply, by name. What is its own outranks its conversation's."""
     extra, replies = conversation.extra, sum(x.role == "assistant" for x in conversation.messages)
     outcomes = extra.get("outcomes")
-    fields = {"conversation": conversation.id, "id": conversation.id, "turn": turn}
+    fields: dict[str, Any] = {"conversation": conversation.id, "id": conversation.id, "turn": turn}
     fields |= {"model": conversation.model, "condition": conversation.condition}
     fields |= extra | (outcomes if isinstance(outcomes, dict) else {})
     lists = {k: x for k, x in fields.items() if isinstance(x, list) and len(x) == replies}

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from feelscope.analysis.loading.columns import Column, Value, classes, column_values, tidy
+from feelscope.analysis.loading.columns import NamedColumn, Value, classes, column_values, tidy
 from feelscope.errors import UserError
 from feelscope.reading.source import Source
 from feelscope.transcripts.conversations import Conversation, plain_label
@@ -25,18 +25,18 @@ class Labelled:
         self, sources: list[Source], label: GivenColumn, group: GivenColumn | None
     ) -> None:
         asked = {"label": label} | ({} if group is None else {"group": group})
-        named = {k: Column.parse(x, f"--{k}") for k, x in asked.items() if isinstance(x, str)}
+        named = {k: NamedColumn.parse(x, f"--{k}") for k, x in asked.items() if isinstance(x, str)}
         found = {k: _listed(x, sources[0], f"`{k}s`") for k, x in asked.items() if k not in named}
         for source in sources if named else ():
             for key, own in zip(named, column_values(source, list(named.values())), strict=True):
                 found[key] = found.get(key, []) + own
         table = reply_table(sources)
-        self.name, labels = classes(found["label"], named.get("label", Column("label")))
+        self.name, labels = classes(found["label"], named.get("label", NamedColumn("label")))
         table["label"], self.left_out = pd.Series(labels, dtype=object), LeftOut()
         if group is None:
             self.held_out, groups = _usual_groups(table[table.label.notna()])
         else:
-            column = named.get("group", Column("group"))
+            column = named.get("group", NamedColumn("group"))
             # Replies with no group might belong together, so they do.
             self.held_out, groups = str(column), pd.Series(map(str, column.cut(found["group"])))
         self.table = table.assign(group=groups)
