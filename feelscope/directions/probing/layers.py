@@ -15,6 +15,7 @@ from feelscope.directions.probing.ridge import Features, ridge
 from feelscope.errors import UserError
 
 ROUNDING = 1e-4  # a deviation below this share of a coordinate's mean is not scaled up further
+ROWS = 256  # squared at a time, which spares a copy of the states
 NULL_PROBES = 100
 NULL_PENALTY = 1.0
 
@@ -29,7 +30,8 @@ class Standardised:
         if not mean.isfinite().all():
             count = int((~np.isfinite(states)).any(1).sum())
             raise UserError(f"{what} are NaN or infinite in {count:,} of the examples.")
-        center, variance = first + mean, rows.sub_(mean).square().mean(0)
+        center, squares = first + mean, (x.square().sum(0) for x in rows.sub_(mean).split(ROWS))
+        variance = torch.stack(list(squares)).sum(0) / len(rows)
         spread = deviations(variance.maximum((ROUNDING * center) ** 2))
         self.features = Features.dense(rows.div_(spread))
         self.center, self.spread = center.cpu().numpy(), spread.cpu().numpy()

@@ -16,7 +16,7 @@ from feelscope.engine.products import product
 # These are set against the mean squared error, on features with a variance of about 1.
 PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1, 0.01)
 # The weakest penalties may be cut short at this step, which only regularises them more.
-STEPS = 50
+STEPS = 30
 TOLERANCE = 1e-3  # of the first residual
 NEGLIGIBLE = 1e-10  # smaller shares are made zero, since denormal numbers are slow
 
