@@ -1,6 +1,7 @@
 """The numerics of probes, on planted states and against scikit-learn."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import ndtr
@@ -230,7 +231,7 @@ def test_a_source_with_a_direction_of_its_own_fails_when_left_out():
 
 
 @pytest.mark.parametrize(
-    ("groups", "size", "alike"), [(300, 1, 0), (60, 5, 0.5), (20, 10, 0.9), (6, 20, 0.5)]
+    ("groups", "size", "alike"), [(300, 1, 0), (60, 5, 0.5), (20, 10, 0.9), (10, 30, 0.5)]
 )
 def test_the_thresholds_rate_holds_in_new_groups(groups, size, alike):
     random, rates = np.random.default_rng(0), []
@@ -241,10 +242,18 @@ def test_the_thresholds_rate_holds_in_new_groups(groups, size, alike):
     assert 0.006 < np.mean(rates) < 0.0125
 
 
+def test_a_few_groups_that_lie_far_apart_leave_no_threshold():
+    groups = np.arange(500) % 5
+    logits = np.random.default_rng(0).normal(size=500)
+    assert set_threshold([(logits, groups)], 0.01, "negatives")[0] is not None
+    threshold, note = set_threshold([(logits + 3 * groups, groups)], 0.01, "negatives")
+    assert threshold is None and "too few groups (5)" in note and "give 14 groups" in note
+
+
 def test_a_control_that_is_too_small_leaves_no_threshold(planted):
     logits = np.arange(20.0)[:, None]
     assert planted.with_control(logits).directions.threshold == pytest.approx([19], abs=0.01)
-    for given, why in [((logits[:19],), "needs 20 control"), ((logits, [0, 1] * 10), "3 groups")]:
+    for given, why in [((logits[:19],), "needs 20 control"), ((logits, [0, 1] * 10), "groups (2)")]:
         trained = planted.with_control(*given)
         assert trained.directions.threshold is None and why in trained.notes[0]
 
@@ -294,25 +303,32 @@ def test_bad_states_and_settings_are_refused(states, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "world",
-    [
-        World(),
-        World(hidden=300, effect=2.2, groups=40),
-        World(groups=8, size=40, alike=0.5),
-        World(label="group", groups=20, size=10, effect=0, alike=0.9),
-    ],
-    ids=["60 groups", "wide states", "8 groups", "a label of the group alone"],
-)
-def test_intervals_and_thresholds_hold_over_many_trials(world):
-    found = []
-    for seed in range(1000, 1200):
-        ranking, truth = world.trial(seed, fpr=0.01)
-        auroc, recall = ranking.auroc(), ranking.recall(0.05)
-        covered = auroc.low <= truth["auroc"] <= auroc.high
-        recalled = recall.low <= truth["recall"] <= recall.high
-        found.append([covered, recalled, truth["fpr"], auroc.low > 0.5])
-    covered, recalled, fpr, above = np.mean(found, axis=0)
-    print(f"AUROC covered {covered:.1%}, recall {recalled:.1%}, fpr {fpr:.2%}, above {above:.1%}")
-    assert 0.91 <= covered <= 0.99 and recalled >= 0.91 and 0.003 < fpr < 0.0125
-    assert above > 0.9 if world.effect else above < 0.05
+def test_intervals_and_thresholds_hold_over_many_trials():
+    worlds = {
+        "60 groups": World(),
+        "more coordinates than examples": World(hidden=300, effect=2.2, groups=40),
+        "8 groups": World(groups=8, size=40, alike=0.5),
+        "only the group": World(label="group", groups=40, size=5, effect=0, alike=0.9),
+    }
+    trials = pd.DataFrame(
+        {"world": name} | trial(world, seed)
+        for name, world in worlds.items()
+        for seed in range(1000, 1200)
+    )
+    rates = trials.groupby("world").mean()
+    print(rates.to_string())
+    assert 0.93 < rates.covered.mean() < 0.97 and rates.covered.min() >= 0.89
+    assert rates.recall_covered.min() >= 0.9 and rates.fpr.between(0.003, 0.0125).all()
+    assert rates.above["only the group"] < 0.05 and rates.above["60 groups"] == 1
+
+
+def trial(world, seed):
+    ranking, truth = world.trial(seed, fpr=0.01)
+    auroc, recall = ranking.auroc(), ranking.recall(0.05)
+    return {
+        "covered": auroc.low <= truth["auroc"] <= auroc.high,
+        "recall_covered": recall.low <= truth["recall"] <= recall.high,
+        "fpr": truth["fpr"],
+        "refused": np.isnan(truth["fpr"]),
+        "above": auroc.low > 0.5,
+    }

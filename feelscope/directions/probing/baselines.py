@@ -30,12 +30,14 @@ def words_alone(examples: Examples, splits: Splits, device: torch.device) -> Hel
 
 
 def length_alone(examples: Examples, splits: Splits, device: torch.device) -> HeldOut:
-    """The rank of the length, or bands of it, for a label that is commonest at middling lengths."""
-    rank = rankdata(examples.lengths)[:, None] / len(examples)
-    bands = np.exp(-(((rank - np.linspace(0, 1, LENGTH_BANDS)) * LENGTH_BANDS) ** 2) / 2)
+    """The ranks of the length in tokens and in characters, or else bands of them, for a label that
+    is commonest at middling lengths."""
+    ranks = rankdata([examples.lengths, list(map(len, examples.texts))], axis=1).T / len(examples)
+    distances = (ranks[..., None] - np.linspace(0, 1, LENGTH_BANDS)) * LENGTH_BANDS
+    bands = np.exp(-(distances**2) / 2).reshape(len(ranks), -1)
     tensors = (
         torch.tensor((x - x[0]) / (x.std() or 1), dtype=torch.float32, device=device)
-        for x in (rank, bands)
+        for x in (ranks, bands)
     )
     return choose([fit_folds(Features.dense(x), examples.targets, splits)[0] for x in tensors])
 

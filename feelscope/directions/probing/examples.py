@@ -1,7 +1,7 @@
 """The labelled examples that a probe is fitted to, and the ways in which they are held out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from feelscope.errors import UserError
 FOLDS = 5
 FEWEST_GROUPS = 3  # one to fit on, one to choose on, and one to test on
 
-Values = Sequence[Any] | np.ndarray | pd.Series
+Values: TypeAlias = Sequence[Any] | np.ndarray | pd.Series
 
 
 class Examples:

@@ -25,11 +25,8 @@ class Search:
     """The fits at each layer and pooling."""
 
     def __init__(self, examples: Examples, states: States, seed: int, device: torch.device) -> None:
-        self.examples, self.targets, self.splits = (
-            examples,
-            examples.targets,
-            Splits(examples, seed),
-        )
+        self.examples, self.targets = examples, examples.targets
+        self.splits = Splits(examples, seed)
         self._states, self._seed, self.device = states, seed, device
         self.fits: dict[Place, LayerFit] = {}
         self._plain: dict[Place, HeldOut] = {}  # the mean difference

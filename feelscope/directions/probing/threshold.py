@@ -11,6 +11,8 @@ from feelscope.directions.probing.measures import allowed, even_groups
 
 # A negative that ties with the threshold must stay under it when another pass rounds otherwise.
 MARGIN = 1e-3
+# With fewer degrees of freedom than this over the rate, simulated thresholds flagged too many.
+REACH = 1 / 8
 
 
 def set_threshold(
@@ -26,12 +28,13 @@ def set_threshold(
             f"There is no threshold: {rate} needs {math.ceil(1 / fpr - 1e-9):,} {what}, not "
             f"{count:,}. Give more of them, or a higher rate."
         )
-    if groups < FEWEST_GROUPS:
+    cuts = [_cut(*x, fpr) + _allowance(*x, fpr) + MARGIN for x in negatives if groups > 1]
+    if groups < FEWEST_GROUPS or not np.isfinite(cuts).all():
+        needed = max(FEWEST_GROUPS, math.ceil(REACH / fpr) + 1)
         return None, (
-            f"There is no threshold: the {what} must be in {FEWEST_GROUPS} groups or more, not "
-            f"{groups}, to tell how high a new group may score."
+            f"There is no threshold: the {what} are in too few groups ({groups:,}) to tell how "
+            f"high a new one may score. For {rate}, give {needed:,} groups of about the same size."
         )
-    cuts = [_cut(*x, fpr) + _allowance(*x, fpr) + MARGIN for x in negatives]
     return np.array(cuts, np.float32), f"The threshold is set for {rate}, on {count:,} {what}."
 
 
@@ -54,14 +57,16 @@ def _cut(logits: np.ndarray, groups: np.ndarray, fpr: float) -> float:
 def _allowance(logits: np.ndarray, groups: np.ndarray, fpr: float) -> float:
     """How much higher a prediction bound lies for these groups than for independent negatives.
 
-    A few groups understate how far a new one may be from them, which no rank can show.
+    A few groups understate how far a new one may be from them, which no rank can show. If they
+    are too few for that bound as well, this is infinite.
     """
     count, worth = len(logits), max(2, even_groups(groups))
     means = pd.Series(logits).groupby(groups).transform("mean").to_numpy()
     between = means.var() * worth / (worth - 1)
     total = between + (logits - means).var()
     freedom = (worth - 1) * (total / between) ** 2 if between else math.inf
+    if freedom < REACH / fpr:
+        return math.inf
     grouped = stdtrit(freedom, 1 - fpr) * math.sqrt(total + between / worth)
-    return max(
-        0, grouped - stdtrit(count - 1, 1 - fpr) * logits.std(ddof=1) * (1 + 1 / count) ** 0.5
-    )
+    alone = stdtrit(count - 1, 1 - fpr) * logits.std(ddof=1) * math.sqrt(1 + 1 / count)
+    return max(0, grouped - alone)

@@ -39,9 +39,8 @@ class TrainedProbe:
         if not np.isfinite(logits).all():
             raise UserError("Some of the control's scores are NaN or infinite.")
         numbers = numbered(range(len(logits)) if groups is None else groups, "group")[0]
-        threshold, note = set_threshold(
-            [(x, numbers) for x in logits.T], self.fpr, "control replies"
-        )
+        negatives = [(own, numbers) for own in logits.T]
+        threshold, note = set_threshold(negatives, self.fpr, "control replies")
         directions = replace(self.directions, threshold=threshold)
         return replace(self, directions=directions, notes=[note, *self.notes[1:]])
 
@@ -115,8 +114,6 @@ def check_settings(poolings: Sequence[str], fpr: float, seed: int) -> None:
     if unknown := [x for x in poolings if x not in POOLINGS]:
         raise UserError(f"The pooling must be one of {', '.join(POOLINGS)}, not {unknown[0]!r}.")
     if not 0 < fpr < 1:
-        raise UserError(
-            f"The false-positive rate must be between 0 and 1, such as 0.01, not {fpr}."
-        )
+        raise UserError(f"The false-positive rate must be between 0 and 1, not {fpr}.")
     if seed < 0:
         raise UserError(f"The seed must be 0 or more, not {seed}.")
