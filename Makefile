@@ -36,7 +36,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 # vLLM pins its own torch and takes 9 GB, so it gets an environment of its own.
-test-vllm: .venv-vllm/installed
+test-vllm: .venv-vllm/installed .venv-inspect/installed
 	.venv-vllm/bin/pytest -q tests/real_vllm
 
 # For a bare, offline GPU node: it installs nothing, and uses the Python that is there. It names
@@ -123,6 +123,12 @@ need-gpu:
 .venv-vllm/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python -m pip install -q -e '.[dev,ray,vllm]'
+	touch $@
+
+# A client for the tests of `feelscope serve`. Beside vLLM it would downgrade other packages.
+.venv-inspect/installed:
+	$(PYTHON) -m venv .venv-inspect
+	.venv-inspect/bin/pip install -q --no-compile inspect-ai openai
 	touch $@
 
 # The lowest version that pyproject.toml allows of each dependency, and today's tools for testing.
