@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from feelscope.workflows.report import report as report
     from feelscope.workflows.rollout import rollout as rollout
     from feelscope.workflows.score_probe import score_probe as score_probe
+    from feelscope.workflows.serve import serve as serve
     from feelscope.workflows.status import status as status
     from feelscope.workflows.study import demo as demo
     from feelscope.workflows.study import estimate_study as estimate_study

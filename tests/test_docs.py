@@ -83,7 +83,7 @@ def test_links_lead_somewhere_and_commands_have_their_options(page):
     for line in re.findall(
         r"feelscope [a-z][^#\n]*", "".join(blocks(text, "sh")).replace("\\\n", "")
     ):
-        command, words = main, line.split()[1:]
+        command, words = main, line.partition(" -- ")[0].split()[1:]  # The rest is vLLM's.
         while isinstance(command, click.Group) and words[0] in command.commands:
             command = command.commands[words.pop(0)]
         known = {name for option in command.params for name in option.opts}

@@ -60,6 +60,20 @@ stream_weights = click.option(
     is_flag=True,
     help="Bring in one layer at a time, as happens anyway when the weights do not fit.",
 )
+steering = together(
+    click.option(
+        "--steer",
+        multiple=True,
+        metavar="FILE:NAME:LAYERS:STRENGTH",
+        help="Add a direction's steering vector at each of the layers, as in 10,15-20. Repeatable.",
+    ),
+    click.option(
+        "--clamp",
+        multiple=True,
+        metavar="FILE:NAME:LAYERS:READING",
+        help="Hold the reading along a direction at this value, at each of the layers. Repeatable.",
+    ),
+)
 forward_pass = together(kernels, engine, stream_weights)
 loading = together(dtype, forward_pass)
 force = click.option("--force", is_flag=True, help="Accept directions made for another model.")

@@ -35,18 +35,7 @@ from feelscope.cli import options
 )
 @options.vllm_args
 @click.option("--prompts", type=options.PATH, help="Your opening prompts, for prompts-3.")
-@click.option(
-    "--steer",
-    multiple=True,
-    metavar="FILE:NAME:LAYERS:STRENGTH",
-    help="Add a direction's steering vector at each of the layers, as in 10,15-20. Repeatable.",
-)
-@click.option(
-    "--clamp",
-    multiple=True,
-    metavar="FILE:NAME:LAYERS:READING",
-    help="Hold the reading along a direction at this value, at each of the layers. Repeatable.",
-)
+@options.steering
 @click.option(
     "--watch", type=options.PATH, help="Directions or a probe, to read each token as it is written."
 )

@@ -72,7 +72,7 @@ class VllmBackend(LocalBackend):
         return [SampledReply(reply.ticket, reply.ids, reply.readings) for reply in finished]
 
     def _reset(self, interventions: Sequence[Intervention]) -> None:
-        _check_steering(self.checkpoint, interventions)
+        require_steerable(self.checkpoint, interventions)
         slots = self._slots | Counter(x.layer for x in interventions)
         read = (self.watching.directions.hash, self.watching.layers) if self.watching else None
         if self.engine is None or (slots, read) != (self._slots, self._read):
@@ -105,21 +105,13 @@ class VllmBackend(LocalBackend):
         return folder
 
     def _arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {
-            "model": str(self.checkpoint.base_folder()),
-            "dtype": self._dtype,
-            "load_format": "safetensors",
+        offline = {
             "generation_config": "vllm",
             "skip_tokenizer_init": True,
-            "language_model_only": True,
-            "enable_prefix_caching": True,
-            # By default, sliding layers keep only a prompt's end, and so lose the reply after it.
-            "prefix_cache_retention_interval": None,
             "scheduling_policy": "priority",
-            "max_model_len": -1,  # the model's context, or as much of it as the memory holds
             "disable_log_stats": True,
         }
-        arguments |= _lora_arguments(self.checkpoint.adapter) | self._engine_args
+        arguments = model_arguments(self.checkpoint, self._dtype) | offline | self._engine_args
         if not arguments.get("max_num_batched_tokens"):  # else vLLM fits the sequences to that
             # Room for more than we send would only cost memory, and CUDA graphs to capture.
             arguments.setdefault("max_num_seqs", self.capacity)
@@ -131,7 +123,21 @@ class VllmBackend(LocalBackend):
         return arguments
 
 
-def _check_steering(checkpoint: Checkpoint, interventions: Sequence[Intervention]) -> None:
+def model_arguments(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
+    """How vLLM is to load a model, for our own engine or for its server."""
+    return _lora_arguments(checkpoint.adapter) | {
+        "model": str(checkpoint.base_folder()),
+        "dtype": dtype,
+        "load_format": "safetensors",
+        "language_model_only": True,
+        "enable_prefix_caching": True,
+        # By default, sliding layers keep only a prompt's end, and so lose the reply after it.
+        "prefix_cache_retention_interval": None,
+        "max_model_len": -1,  # the model's context, or as much of it as the memory holds
+    }
+
+
+def require_steerable(checkpoint: Checkpoint, interventions: Sequence[Intervention]) -> None:
     if interventions and checkpoint.hidden != checkpoint.config.hidden_size:
         raise UserError(
             f"The state of {checkpoint.name} has several streams, which vLLM cannot steer. "

@@ -109,31 +109,42 @@ class VllmEngine:
 
 def _load_adapter(engine: Any, folder: str) -> Any:
     """Load the adapter now, so that one that does not fit fails before any reply is begun."""
+    engine.add_lora(request := adapter_request(folder))
+    require_all_used(engine.collective_rpc(unused_modules))
+    return request
+
+
+def adapter_request(folder: str) -> Any:
     from vllm.lora.request import LoRARequest
 
-    request = LoRARequest("adapter", ADAPTER_ID, folder)
-    engine.add_lora(request)
+    return LoRARequest("adapter", ADAPTER_ID, folder)
+
+
+def require_all_used(unused_by_worker: list[list[str]]) -> None:
     # Each worker of a pipeline has only some of the layers.
-    if unused := set.intersection(*engine.collective_rpc(_unused_modules)):
+    if unused := set.intersection(*map(set, unused_by_worker)):
         raise ValueError(
             f"it would leave out the adapter's {min(unused)}. "
             "Use --backend transformers, or merge the adapter with peft"
         )
-    return request
 
 
-def _unused_modules(worker: Any) -> set[str]:
+def unused_modules(worker: Any) -> list[str]:
     """The adapter's modules that vLLM's model has no place for, and would silently ignore."""
     manager = worker.model_runner.lora_manager._adapter_manager
     adapter = manager.get_adapter(ADAPTER_ID)
     used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
-    return {name for name, weights in adapter.loras.items() if id(weights) not in used}
+    return [name for name, weights in adapter.loras.items() if id(weights) not in used]
+
+
+def set_environment(defaults: dict[str, str]) -> None:
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_RPC_BASE_PATH"] = socket_folder("VLLM_RPC_BASE_PATH", SOCKET_NAME)
 
 
 def _launch(arguments: dict[str, Any]) -> Any:
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    os.environ["VLLM_RPC_BASE_PATH"] = socket_folder("VLLM_RPC_BASE_PATH", SOCKET_NAME)
+    set_environment(ENVIRONMENT)
     from pydantic import ValidationError
     from vllm import EngineArgs, LLMEngine
     from vllm.usage.usage_lib import UsageContext

@@ -68,21 +68,9 @@ class EngineProcess:
 
     def __init__(self, make: Callable[[], Engine], name: str, secrets: Iterable[str] = ()) -> None:
         self._name, self._ready, self._failed = name, False, False
-        self._pipe, theirs = Pipe()
         self._secrets, output = list(secrets), _new_log()
         self.log = Path(output.name)
-        with theirs:
-            # Not multiprocessing's own start, which would run an unguarded script a second time.
-            code = f"from {__name__} import serve; serve({theirs.fileno()})"
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", code],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # one signal then reaches all that it starts
-            )
+        self.process, self._pipe = spawn(__name__)
         self._copier = threading.Thread(target=self._copy_output, args=(output,), daemon=True)
         self._copier.start()
         log.info("Starting %s. Its log is %s.", name, self.log)
@@ -116,7 +104,7 @@ class EngineProcess:
                     self.process.wait(GRACE)
         finally:
             self._pipe.close()
-            _kill_group(self.process)
+            kill_group(self.process)
         self._copier.join(GRACE)
         if not self._failed:
             self.log.unlink(missing_ok=True)
@@ -161,6 +149,24 @@ class EngineProcess:
         raise kind(f"{self._name} {verb}: {cause}. Its log is {self.log}.")
 
 
+def spawn(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Start a process that calls the module's `serve` with its end of the pipe."""
+    ours, theirs = Pipe()
+    with theirs:
+        # Not multiprocessing's own start, which would run an unguarded script a second time.
+        code = f"from {module} import serve; serve({theirs.fileno()})"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", code],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # one signal then reaches all that it starts
+        )
+    return process, ours
+
+
 def log_folder() -> Path:
     """The folder of the logs. It is not in $TMPDIR, which a scheduler empties as a job fails."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "feelscope", "logs")
@@ -175,7 +181,7 @@ def _new_log() -> Any:
     )
 
 
-def _kill_group(leader: subprocess.Popen[bytes]) -> None:
+def kill_group(leader: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + GRACE  # a killed process that nobody reaps stays in its group
     with suppress(ProcessLookupError):
         while time.monotonic() < deadline:

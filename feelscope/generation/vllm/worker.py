@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from feelscope.engine.steering import TENSORS, Intervention
 from feelscope.errors import UserError
+from feelscope.generation.vllm import engine
 from feelscope.generation.vllm.capture import Projector, ReadStep, hook_blocks, whole_state
 from feelscope.generation.vllm.watched import received, require_watchable
 
@@ -47,6 +48,8 @@ def _steer(block: Any, _inputs: Any, output: Any) -> Any:
 
 class Hooks:
     """A mixin that lets a vLLM worker steer its model, and read it."""
+
+    unused_modules = engine.unused_modules  # A server can call a worker's functions only by name.
 
     def load_model(self: Any, **options: Any) -> None:
         hooks = self.vllm_config.additional_config

@@ -1,0 +1,1 @@
+"""vLLM's own OpenAI server, with every reply watched."""
