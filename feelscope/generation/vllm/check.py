@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from feelscope.device import free_memory
 from feelscope.engine.loading import load_model
@@ -25,8 +26,9 @@ ANSWER = (
     "calm, my tea is warm, and one more careful try (with fractions, perhaps?) may well solve it."
 )
 PARTS = [slice(2 * number, 4 + 5 * number) for number in range(6)]  # of the answer's tokens
-# A request's error at a layer, in standard deviations of the readings over the text. Readings of
-# the wrong tokens are off by about 1.4. In bfloat16, a real model's worst token was off by 0.16.
+STEPS = 3  # from the end of one part to that of the next, and so with one size of graph
+# The error over that many tokens, in standard deviations of the text's readings at that layer.
+# Wrong tokens are off by about 1.4. In bfloat16, a real model's worst token was off by 0.16.
 TOLERANCE = {"float32": 0.05, "bfloat16": 0.5}
 
 
@@ -56,11 +58,12 @@ class LiveCheck:
 
     def verify(self, outputs: Sequence[Any]) -> None:
         """Refuse the engine, unless the requests' CompletionOutputs have the expected readings."""
-        spread = _size(self.expected - self.expected.mean(axis=0))
+        spread = np.sqrt(self.expected.var(axis=0).mean(axis=1))
         for part, output in zip(PARTS, outputs, strict=True):
             if list(output.token_ids) != self.answer[part] or output.routed_experts is None:
                 raise _refusal(f"it did not read the check's text ({output.stop_reason})")
-            errors = _size(output.routed_experts - self.expected[part])
+            squares = np.square(output.routed_experts - self.expected[part]).mean(axis=2)
+            errors = np.sqrt(sliding_window_view(squares, STEPS, axis=0).mean(axis=2).max(axis=0))
             for layer, error, usual in zip(self.layers, errors, spread, strict=True):
                 if not error <= self.tolerance * usual:
                     raise _refusal(
@@ -83,12 +86,6 @@ def expected_readings(checkpoint: Checkpoint, dtype: str, watch: Watch) -> LiveC
     pairs = zip(states, map(watch.directions.at, watch.layers), strict=True)
     expected = np.stack([(x - center) @ directions.T for x, (directions, center) in pairs], axis=1)
     return LiveCheck(prompt, answer, watch.layers, expected, TOLERANCE[dtype])
-
-
-def _size(readings: np.ndarray) -> np.ndarray:
-    """Each layer's root mean square."""
-    sizes: np.ndarray = np.sqrt(np.square(readings).mean(axis=(0, 2)))
-    return sizes
 
 
 def _refusal(why: str) -> UserError:

@@ -36,7 +36,6 @@ class VllmEngine:
         check: LiveCheck | None = None,
     ) -> None:
         self._stop_ids, self._steered, self._watch = sorted(stop_ids), steered, watch
-        self._unfinished: set[str] = set()
         self._steps = 0
         with handed_over(watch) if watch else nullcontext("") as self._key:
             self.engine = _launch(arguments)
@@ -68,15 +67,13 @@ class VllmEngine:
             extra_args={self._key: request.limits} if self._watch else None,
         )
         self._add(request.ticket, request.ids, sampling)
-        self._unfinished.add(str(request.ticket))
 
     def step(self) -> list[Finished]:
         self._steps += 1
         return [self._finished(output) for output in self.engine.step() if output.finished]
 
     def reset(self, interventions: Sequence[Any]) -> None:
-        self.engine.abort_request(list(self._unfinished))
-        self._unfinished.clear()
+        self.engine.abort_request(list(self.engine.output_processor.external_req_ids))
         # The prefix cache knows nothing of steering.
         if not self.engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("it could not clear its prefix cache")
@@ -98,7 +95,6 @@ class VllmEngine:
         if reply.finish_reason not in ("stop", "length") and not crossing_in(reply):
             ending = f"it ended a reply with {reply.finish_reason!r}"
             raise RuntimeError(reply.stop_reason or ending)
-        self._unfinished.remove(output.request_id)
         cached, readings = output.num_cached_tokens or 0, None
         if self._watch and (readings := reply.routed_experts) is None:  # it stopped at once
             shape = 0, len(self._watch.layers), len(self._watch.directions.names)

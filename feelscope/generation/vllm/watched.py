@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryFile
 from typing import Any
 
 from feelscope.device import default_device
@@ -89,11 +89,11 @@ def handed_over(watch: Watch) -> Iterator[str]:
     it, and not to the watch's own. No client of a server knows the key.
     """
     key = secrets.token_hex()
-    with NamedTemporaryFile(prefix="feelscope-") as file:
+    with TemporaryFile() as file:  # which has no name, so a start that is killed leaves nothing
         pickle.dump((watch, key), file)
         file.flush()
         # Not in vLLM's arguments, where each new path would miss the compile cache.
-        os.environ[HANDOVER] = file.name
+        os.environ[HANDOVER] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         try:
             yield key
         finally:
