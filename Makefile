@@ -58,7 +58,8 @@ KERNEL_FLAGS =
 USED_FLAGS =
 # The rows with targets come first, in case the GPU has to be given back early.
 PIECES = $(SHAPES:%=gpu-pass-%) gpu-tracing gpu-streaming gpu-generation gpu-startup \
-	$(SHAPES:%=gpu-vllm-%) gpu-loading $(SHAPES:%=gpu-kernels-%) $(SHAPES:%=gpu-transformers-%)
+	$(SHAPES:%=gpu-vllm-%) gpu-loading gpu-watching $(SHAPES:%=gpu-kernels-%) \
+	$(SHAPES:%=gpu-transformers-%)
 # Each gives the engine 9 to 13 seconds of work on an H100, or a third of that beside transformers.
 CONVERSATIONS_gemma-3-27b = 16
 CONVERSATIONS_gemma-4-31b = 8
@@ -69,7 +70,7 @@ LIMIT = timeout --foreground --signal INT --kill-after 15 450
 THROUGHPUT = $(LIMIT) $(PYTHON) -m bench.throughput --shape $* --turns 8 --spread 0.5 \
 	--check --rounds 3 --budget 300 --name $(@:gpu-%=%) --out "$(OUT)"
 
-.PHONY: gpu-targets gpu-tracing gpu-streaming gpu-generation gpu-startup gpu-loading need-gpu
+.PHONY: gpu-targets gpu-tracing gpu-streaming gpu-generation gpu-startup gpu-loading gpu-watching need-gpu
 
 gpu-bench: need-gpu
 	$(MAKE) --keep-going --jobs 1 --assume-old need-gpu $(PIECES); status=$$?; \
@@ -93,12 +94,12 @@ gpu-transformers-%: need-gpu
 gpu-kernels-%: need-gpu
 	$(LIMIT) $(PYTHON) -m bench.kernels --shape $* --out "$(OUT)" $(KERNEL_FLAGS)
 
-# These three write a model of 13 GB to TMPDIR.
+# These four write a model of 13 GB to TMPDIR.
 gpu-tracing gpu-streaming: need-gpu
 	$(LIMIT) $(PYTHON) -m bench.$(@:gpu-%=%) --shape $(USED) --out "$(OUT)" $(USED_FLAGS)
 
-gpu-generation: need-gpu
-	$(LIMIT) $(PYTHON) -m bench.generation --shape $(USED) --out "$(OUT)"
+gpu-generation gpu-watching: need-gpu
+	$(LIMIT) $(PYTHON) -m bench.$(@:gpu-%=%) --shape $(USED) --out "$(OUT)"
 
 gpu-startup: need-gpu
 	$(LIMIT) $(PYTHON) -m bench.startup --shape $(SMALL) --out "$(OUT)"

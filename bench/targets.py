@@ -36,6 +36,8 @@ def figures(shapes: list[str], loaded: str, used: str) -> Iterator[Figure]:
     yield from _in_use(used)
     work = "speed to a first result, against transformers"
     yield Figure(work, f"loading-{loaded}", "transformers", "our speed-up", 1.0)
+    for x, target in {"one layer": 0.97, "all layers": 0.90}.items():
+        yield Figure(f"speed of vLLM with {x} watched", "watching", x, "ratio", target)
     for x in shapes:
         for method in (f"transformers-{kind}" for kind in TRANSFORMERS):
             yield Figure(

@@ -323,12 +323,13 @@ def test_make_gives_every_piece_valid_options_and_goes_on_after_a_failure(tmp_pa
     given = []
     for _, module, *words in map(str.split, calls.read_text().splitlines()):
         given.append(importlib.import_module(module).main.make_context(module, words).params)
-    assert len(given) == 18 and {options["out"] for options in given} == {Path("there")}
+    assert len(given) == 19 and {options["out"] for options in given} == {Path("there")}
     *pieces, table = given
     saved = {(x["name"], method) for x in pieces if "name" in x for method in x["against"]}
     saved |= {(name, "feelscope") for name, _ in saved}
     by_shape = {"tracing": pieces[3], "streaming": pieces[4], "loading": pieces[10]}
-    others = {"generation", "startup", *(f"{name}-{x['shape']}" for name, x in by_shape.items())}
+    others = {"generation", "startup", "watching"}
+    others |= {f"{name}-{x['shape']}" for name, x in by_shape.items()}
     for x in targets.figures(table["shapes"], table["loaded"], table["used"]):
         assert (x.file, x.row) in saved or x.file in others
 
