@@ -54,7 +54,7 @@ def hook_blocks(blocks: list[nn.Module], runner: Any, width: int) -> Tensor:
     return kept
 
 
-class Projector:
+class StepProjector:
     """Projects the states that a step has kept."""
 
     def __init__(self, watch: Watch, kept: Tensor) -> None:
@@ -73,7 +73,7 @@ class Projector:
 class ReadStep(AsyncModelRunnerOutput):
     """Samples a step, and adds its readings to its output. Neither waits for the device."""
 
-    def __init__(self, projector: Projector, runner: Any, sample: Callable[[], Any]) -> None:
+    def __init__(self, projector: StepProjector, runner: Any, sample: Callable[[], Any]) -> None:
         # The tensor is held, or its memory might be used again while the other stream reads it.
         self._readings = projector.project(runner.execute_model_state.input_batch.num_reqs)
         runner.output_copy_stream.wait_stream(runner.main_stream)

@@ -37,15 +37,15 @@ class VllmEngine:
     ) -> None:
         self._stop_ids, self._steered, self._watch = sorted(stop_ids), steered, watch
         self._steps = 0
-        with handed_over(watch) if watch else nullcontext("") as self._key:
-            self.engine = _launch(arguments)
+        with handed_over(watch) if watch else nullcontext("") as key:
+            self.engine, self._key = _launch(arguments), key
         self.context: int = self.engine.model_config.max_model_len
         self._lora = _load_adapter(self.engine, adapter) if adapter else None
         if check:
             self.run_check(check)
 
     def run_check(self, check: LiveCheck) -> None:
-        requests, ended = check.requests(self._key), {}
+        requests, ended = check.requests(self._key), dict[int, Any]()
         for number, (ids, sampling) in enumerate(requests):
             self._add(number, ids, sampling)
         while len(ended) < len(requests):

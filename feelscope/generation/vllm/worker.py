@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from feelscope.engine.steering import TENSORS, Intervention
 from feelscope.errors import UserError
 from feelscope.generation.vllm import engine
-from feelscope.generation.vllm.capture import Projector, ReadStep, hook_blocks, whole_state
+from feelscope.generation.vllm.capture import ReadStep, StepProjector, hook_blocks, whole_state
 from feelscope.generation.vllm.watched import received, require_watchable
 
 
@@ -68,7 +68,7 @@ class Hooks:
             kept = hook_blocks([blocks[layer] for layer in watched], self.model_runner, width)
             # Under tensor parallelism every rank has the whole state, but only the first is heard.
             if self.is_driver_worker:
-                self.projector = Projector(received()[0], kept)
+                self.projector = StepProjector(received()[0], kept)
 
     @torch.inference_mode()
     def sample_tokens(self: Any, grammar_output: Any) -> Any:
