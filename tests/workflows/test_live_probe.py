@@ -32,5 +32,4 @@ def test_a_probe_stops_a_model_steered_into_distress_and_lets_calm_replies_throu
     questions = [row["user"] for row in others]
     calm = reader.generate(questions, 20, watch=probe)
     steered = reader.generate(questions, 20, watch=probe, steer=push)
-    print(calm, steered, [x and x.token for x in steered.crossings], sep="\n")
     assert len(questions) == 20 and sum(calm.stopped) <= 3 and sum(steered.stopped) >= 17

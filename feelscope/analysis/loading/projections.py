@@ -241,9 +241,10 @@ def _join(
     readings, shuffled, profile = (array[keep] for array in arrays)
     # Of a stopped reply, only what came before it can be set beside a finished one.
     stopped = of_reply(cohort.replies.stopped, False)
+    written = np.array([_is_written(x) for x in file.positions])
     for array in (readings, shuffled):
         if array.size:
-            array[np.ix_(stopped, list(map(_is_written, file.positions)))] = np.nan
+            array[stopped[:, None] & written] = np.nan
     profile[stopped & _is_written(position)] = np.nan
     observations = Observations(
         conversation,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from feelscope.device import DTYPES, default_device, free_memory
 from feelscope.engine.forward import ForwardPass
@@ -70,7 +71,7 @@ class TransformersBackend(LocalBackend):
     def _reset(self, interventions: Sequence[Intervention]) -> None:
         model = self._batcher.model
         self._batcher.clear()
-        self._batcher.tap = tap = self.watching and LiveTap(self.watching, model.device)
+        self._batcher.tap = tap = LiveTap(self.watching, model.device) if self.watching else None
         if isinstance(self._batcher, NativeBatcher):
             self._batcher.steer(interventions)
             return
@@ -79,7 +80,7 @@ class TransformersBackend(LocalBackend):
         hooks = [(x.layer, partial(_after_block, x.to(model.device))) for x in interventions]
         if tap:  # Hooks run in order, so it reads the steered state.
             hooks += [(layer, partial(tap.after_block, layer)) for layer in tap.layers]
-        blocks = find_blocks(model, self.checkpoint)[1] if hooks else []
+        _, blocks = find_blocks(model, self.checkpoint) if hooks else ("", nn.ModuleList())
         self._hooks = [blocks[layer].register_forward_hook(hook) for layer, hook in hooks]
 
 
