@@ -56,6 +56,7 @@ def serve(descriptor: int) -> None:
         with suppress(KeyboardInterrupt), TemporaryDirectory(prefix="feelscope-") as scratch:
             _run(service, Path(scratch), pipe)
     except Exception as error:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It would only interrupt the cleaning up.
         if not isinstance(error, UserError):
             traceback.print_exc()
         pipe.send(("failed", str(error).strip() or type(error).__name__))
