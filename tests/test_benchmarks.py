@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from torch.nn.attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import flex, host, loading, record, rounds, targets, throughput, tracing
+from bench import flex, host, loading, probe_scoring, record, rounds, targets, throughput, tracing
 from bench.check import check_layers
 from bench.decoder import load_decoder
 from bench.hooked import Hooked
@@ -360,6 +360,13 @@ def test_tracing_saves_the_figure_that_its_target_reads(tmp_path):
     CliRunner().invoke(tracing.main, given, catch_exceptions=False)
     figure = next(targets.figures([], "", "tiny-gemma-3"))
     assert targets.judge(figure, tmp_path)["measured"] > 0
+
+
+@pytest.mark.slow
+def test_probe_scoring_is_set_against_project(tmp_path):
+    given = [*SMALL.split(), "--conversations", "1", "--rounds", "1", "--out", tmp_path]
+    shown = CliRunner().invoke(probe_scoring.main, given, catch_exceptions=False).stdout
+    assert "CPU seconds" in shown and list(tmp_path.glob("probe-scoring-*.json"))
 
 
 def test_the_weights_size_is_smollm2s_published_one(tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -255,3 +256,14 @@ def test_a_mistake_is_refused_before_any_reading(changes, message, reader, passe
     with pytest.raises(feelscope.UserError, match=message):
         reader.probe(labelled(), **{"labels": "odd"} | changes)
     assert not passes
+
+
+def test_a_watched_probe_stops_the_replies_that_it_would_flag(probe, reader, tmp_path):
+    chats, how = [f"solve {n}" for n in range(6)], {"max_new_tokens": 14, "seed": 0}
+    free = reader.generate(chats, **how).conversations
+    scores = scored(probe, free, tmp_path / "s.csv", model=reader).score
+    halving = replace(probe, threshold=np.float32([scores.median()]))
+    watched = reader.generate(chats, watch=halving, **how)
+    assert list(watched.stopped) == list(scores > scores.median())
+    table = scored(halving, watched.conversations, tmp_path / "s.csv", model=reader)
+    assert list(table.flagged) == list(watched.stopped)
