@@ -332,3 +332,20 @@ def test_a_run_of_format_3_opens_whole_and_only_given_turns_need_it():
     for count in 1, 2:
         Path("growing.jsonl").write_text("".join(lines[:count]))
         assert Run(feelscope.import_run("growing.jsonl", "new")).format == count + 1
+
+
+def test_a_run_of_format_4_opens_whole_and_resumes():
+    replace_run("format-4")
+    reader = feelscope.load(MODEL, dtype="float32")
+    assert [x.stopped for x in Run("run").conversations()] == [set(), {1}]
+    assert list(read_ratings(Run("run"))[0].rated) == [("rollout-1", 1), ("rollout-1", 2)]
+    with feelscope.open("run") as data:
+        assert data.status.values.tolist() == ["cut", "cut", "stopped"]
+    live, second = feelscope.open_tokens("run"), reader.trace("run", SET, 1)
+    wanted = second.projections[second.kind == "reply"]
+    np.testing.assert_allclose(live.projections, wanted, atol=1e-2)
+    options = {"watch": SET, "layers": 1, "stop_above": "desperate:1:0.19", "max_new_tokens": 6}
+    feelscope.rollout(model=reader, protocol="push.toml", rollouts=3, out="run", **options)
+    grown = feelscope.open_tokens("run")
+    xarray.testing.assert_equal(grown.isel(token=grown.conversation != "rollout-3"), live)
+    assert grown.sizes["token"] > live.sizes["token"]

@@ -3,6 +3,7 @@
 import numpy as np
 
 MEAN, LAST, PEAK = POOLINGS = ("mean", "last", "peak")
+TOKEN = "token"  # what a stop records in place of a pooling, if one token made it
 WINDOW = 10  # tokens in the running mean whose highest value is the peak
 
 

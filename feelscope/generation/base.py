@@ -73,7 +73,7 @@ class Crossing(NamedTuple):
     token: int  # the last one that was released, counted from 0 among the new tokens
     reading: float  # as it was pooled
     above: float
-    pooling: str  # a probe's, or "token"
+    pooling: str  # "token", or a probe's; a reply that is shorter than a window has only a mean
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ def live_settings(watch: Watch) -> dict[str, Any]:
     """What a live trace records beside its model and its steering."""
     found = watch.directions
     read = {"directions": found.hash, "names": found.names, "layers": watch.layers}
+    read |= {"pooling": found.pooling} if found.pooling else {}
     return read | {"primary_layer": found.primary_layer, "live": True}
 
 

@@ -26,6 +26,7 @@ from feelscope.models.chat import Chat
 from feelscope.models.checkpoint import Checkpoint
 from feelscope.models.markers import THOUGHT_KEYS, open_thought
 from feelscope.models.template import Rejected
+from feelscope.transcripts.thoughts import read_reply
 
 Region = tuple[str, Any]  # a field of the message, and one value for it
 
@@ -111,12 +112,18 @@ class LocalBackend(Backend):
             if readings is None or len(readings) != len(new):
                 raise UserError("Some of a reply's tokens have no live reading, so it is withheld.")
             gate = self.watching.gate()
-            if crossing := gate.feed(readings) or gate.finish():
+            if crossing := gate.feed(readings) or gate.finish(len(self.chat.trim(new))):
                 new, readings = new[: crossing.token + 1], readings[: crossing.token + 1]
         ids, opened = prompt.prefill + new, open_thought(prompt.text) is not None
         reply = Reply(self.chat.decode(ids), not (ended or crossing), prompt.ids, ids)
         reply = replace(reply, opened=opened, readings=readings, stopped=crossing)
-        return _split_reply(reply, self.chat.tokenizer, prompt.text, prompt.request.tools)
+        tools = prompt.request.tools
+        if split := _split_reply(reply, self.chat.tokenizer, prompt.text, tools):
+            return split
+        if crossing and tools:  # With no parser, any of what it said may be a call.
+            thought = read_reply(reply.text, opened=opened).thought
+            return replace(reply, said="", thought=thought, opened=False)
+        return reply
 
     @abstractmethod
     def _start(self, ticket: int, ids: list[int], cap: int, temperature: float, seed: int) -> None:
@@ -136,18 +143,20 @@ class LocalBackend(Backend):
 
 def _split_reply(
     reply: Reply, tokenizer: Any, prompt: str, tools: Sequence[Mapping[str, Any]]
-) -> Reply:
+) -> Reply | None:
     """The reply with its parts, if the checkpoint's own parser exists and can tell them apart."""
     if not getattr(tokenizer, "response_template", None):
-        return reply
+        return None
     try:
         parser = tokenizer.get_response_parser(prefix=prompt, tools=list(tools) or None)
         regions = (_regions_before_a_call if reply.stopped else _regions)(parser, reply.text)
         said, thought = _joined(regions, ["content"]), _joined(regions, THOUGHT_KEYS)
         calls = _calls(regions)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return reply  # as when the cap falls inside a call's JSON
-    if not _trusted(regions, reply.text) or said == reply.text.strip():
+        return None  # as when the cap falls inside a call's JSON
+    if not _trusted(regions, reply.text):
+        return None
+    if said == reply.text.strip():
         return reply
     return replace(reply, said=said, thought=thought, calls=calls, opened=False)
 

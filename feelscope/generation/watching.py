@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from feelscope.engine.directions import Directions
-from feelscope.engine.pooling import PEAK, pool
+from feelscope.engine.pooling import MEAN, PEAK, TOKEN, pool
 from feelscope.errors import UserError
 from feelscope.generation.base import Crossing
 from feelscope.models.checkpoint import Checkpoint
@@ -84,21 +84,24 @@ class Gate:
                 seen.append(value)
                 full = limit.pooling == PEAK and len(seen) >= limit.window
                 if full and (mean := sum(seen[-limit.window :]) / limit.window) > limit.above:
-                    return _crossing(limit, len(seen) - 1, mean)
+                    pooling = PEAK if limit.window > 1 else TOKEN
+                    return _crossing(limit, len(seen) - 1, mean, pooling)
         return None
 
-    def finish(self) -> Crossing | None:
-        """Judge a reply that has ended uncrossed: its mean, its last token, or a short window."""
+    def finish(self, written: int) -> Crossing | None:
+        """Judge a reply that has ended uncrossed: its mean, its last token, or a short window.
+
+        Only the first `written` tokens count, since no probe has learnt from closing whitespace.
+        """
         for limit, seen in zip(self._limits, self._seen, strict=True):
-            if seen and (limit.pooling != PEAK or len(seen) < limit.window):
-                score = float(pool(np.array(seen), limit.pooling, limit.window)[0])
-                if score > limit.above:
-                    return _crossing(limit, len(seen) - 1, score)
+            if written and (limit.pooling != PEAK or written < limit.window):
+                pooling = MEAN if limit.pooling == PEAK else limit.pooling
+                if (score := float(pool(np.array(seen[:written]), pooling)[0])) > limit.above:
+                    return _crossing(limit, len(seen) - 1, score, pooling)
         return None
 
 
-def _crossing(limit: Limit, token: int, reading: float) -> Crossing:
-    pooling = "token" if (limit.pooling, limit.window) == (PEAK, 1) else limit.pooling
+def _crossing(limit: Limit, token: int, reading: float, pooling: str) -> Crossing:
     return Crossing(limit.name, limit.layer, token, reading, limit.above, pooling)
 
 

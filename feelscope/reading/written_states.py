@@ -60,7 +60,9 @@ def find_stored(
             for block in filter(store.has, blocks):
                 for number, row in enumerate(store.read(block, []).rows):
                     place = row.conversation, row.turn
-                    if not row.branch and place in wanted and (part == WRITTEN or wanted[place]):
+                    # A stopped reply may have begun a call, which its message does not show.
+                    fits = part == WRITTEN or (wanted.get(place) and row.status != "stopped")
+                    if not row.branch and place in wanted and fits:
                         found.setdefault(place, StoredReply(store, block, part, number, row))
     return found
 

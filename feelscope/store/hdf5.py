@@ -29,10 +29,7 @@ CHECKS = ("labels_checksum", "heaps")  # attributes that are about the file, and
 HEAP_MARK = b"GCOL"
 HEAP_HEADER = struct.Struct("<4s4xQ")  # the mark, and the heap's size
 HEAP_OBJECT = struct.Struct("<H6xQ")  # its number, which is 0 for the free space, and its size
-REBUILD = (
-    "Restore it, or move it away: `feelscope merge` or `project` rebuilds it from its blocks, "
-    "or for a live file the same `rollout`."
-)
+REBUILD = "Restore it, or move it away: `feelscope merge` or `project` rebuilds it from its blocks."
 COLUMNS = dict(zip(RowLabels._fields, (TEXT, "i4", TEXT, "i4", "i4", TEXT, "i8"), strict=True))
 AXES = {
     "projections": ("reply", "position", "layer", "direction"),

@@ -150,7 +150,11 @@ class Run:
 
     def live(self) -> list[Path]:
         """The projections file of what was read as the model wrote, if the run has one."""
-        return [self.live_path] if self.live_path.exists() else []
+        if self.live_path.exists():
+            return [self.live_path]
+        if self.settings_path.exists() and self.live_path.parent.exists():
+            log.warning("The live readings open after `feelscope merge %s`.", self.folder)
+        return []
 
     def clear(self, *, only_derived: bool = False) -> None:
         """Remove the conversations, but first all that was made from them, in case of a kill.

@@ -30,16 +30,19 @@ def segments_of(parts: Iterable[Part], offsets: Offsets, first: int) -> list[Seg
     return [segment for segment in found if segment.stop > segment.start]
 
 
-def sampled_parts(text: str, message: Message) -> list[Part]:
-    """Where the message's parts lie in the text of the tokens that it was sampled as."""
+def sampled_parts(text: str, message: Message, stopped: bool) -> list[Part]:
+    """Where the message's parts lie in the text of the tokens that it was sampled as.
+
+    A `stopped` message has lost its calls, but its tokens still hold them.
+    """
     for opened in (False, True):
-        parts = find_parts(text, opened=opened) or []
-        found = message_of(text, parts)
-        if parts and (found.content, found.thought) == (message.content.strip(), message.thought):
-            return parts
+        if (parts := find_parts(text, opened=opened)) is not None:
+            found = message_of(text, parts)
+            if (found.content, found.thought) == (message.content.strip(), message.thought):
+                return parts
     # Markers that only the checkpoint's own parser knows.
     parts = _searched(text, [("thought", message.thought), ("reply", message.content)])
-    if message.calls:  # they come last, after any closing marker
+    if message.calls or stopped:  # they come last, after any closing marker
         start = parts[-1].stop if parts else 0
         closing = next((x.closing for x in ALL if text[start:].lstrip().startswith(x.closing)), "")
         parts += trimmed("call", text, text.index(closing, start) + len(closing), len(text))

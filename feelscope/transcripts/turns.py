@@ -8,8 +8,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from feelscope.engine.pooling import PEAK, TOKEN
 from feelscope.engine.tokens import Tokens
 from feelscope.errors import UserError
 from feelscope.models.chat import Chat
@@ -120,7 +121,8 @@ class Tokeniser:
             if message is None:
                 turn = _all_speech(prompt, [])
             elif sampled_reply:
-                turn = self._sampled(prompt, kept.replies[exchange.turn], message)
+                stopped = conversation.sampled[exchange.turn].stopped
+                turn = self._sampled(prompt, kept.replies[exchange.turn], message, stopped)
             elif message.plain and not (writer.lead_in or self._opened(prompt)):
                 turn = _all_speech(prompt, spoken[message.content.strip()])
             else:
@@ -130,12 +132,15 @@ class Tokeniser:
                 turn = Turn(prompt, turn.written, found + turn.segments, first)
             yield turn
 
-    def _sampled(self, prompt: Tokens, ids: list[int], message: Message) -> Turn:
-        ids = self.chat.trim(ids)
+    def _sampled(
+        self, prompt: Tokens, ids: list[int], message: Message, stopped: dict[str, Any] | None
+    ) -> Turn:
+        # The token that crossed a limit midway is read, even if it is whitespace.
+        ids = ids if stopped and stopped.get("pooling") in (TOKEN, PEAK) else self.chat.trim(ids)
         if message.plain and self.chat.decode(ids).strip() == message.content.strip():
             return _all_speech(prompt, ids)
         text, offsets = self.chat.spelled(ids)
-        parts = sampled_parts(text, message)
+        parts = sampled_parts(text, message, bool(stopped))
         if message.plain and message.content.strip() and not parts:
             return _all_speech(prompt, ids)  # A back end may spell them a little otherwise.
         has = {"thought": message.thought, "reply": message.content.strip()}

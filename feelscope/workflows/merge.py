@@ -10,14 +10,23 @@ from feelscope.settings import differences
 from feelscope.store.blocks import BlockStore, settings_of
 from feelscope.store.hdf5 import is_current, require_whole, stored_settings, write_projections
 from feelscope.store.layout import Layout
+from feelscope.store.live import live_folder, merge_live
+from feelscope.store.run import Run
 
 
 def merge(folder: str | Path) -> list[Path]:
-    """Join the blocks that `project --shard` left in a folder, and return the HDF5 files."""
+    """Join the blocks that `project --shard` left in a folder, and return the HDF5 files.
+
+    Given a watched run that was interrupted, it joins the live readings.
+    """
+    if live_folder(run := Run(folder)).exists():
+        with exclusive(run.folder):
+            return merge_live(run)
     layout = Layout(Path(folder))
     if not (stems := list(layout.sets())):
         raise UserError(
-            f"{folder} has no blocks to merge. Give the folder that `project --shard` printed."
+            f"{folder} has no blocks to merge. Give the folder that `project --shard` printed, "
+            "or a watched run."
         )
     with exclusive(layout.folder):
         return merge_sets(layout, stems)

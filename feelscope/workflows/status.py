@@ -22,8 +22,9 @@ from feelscope.reading.source import Source
 from feelscope.store.blocks import BlockStore
 from feelscope.store.hdf5 import is_current, open_projections, require_whole, stored_settings
 from feelscope.store.layout import Layout
+from feelscope.store.live import live_folder
 from feelscope.store.ranges import steered_ranges
-from feelscope.store.run import LIVE, REFERENCE_SET, Run
+from feelscope.store.run import REFERENCE_SET, Run
 from feelscope.workflows.next_commands import (
     command_line,
     elicit_command,
@@ -78,11 +79,10 @@ def _contents(run: Run) -> Counter[str]:
 
 
 def _live(run: Run, replies: int) -> list[Stage]:
-    if not (run.settings.get("watch") and run.live_path.parent.exists()):
+    if not (store := BlockStore.open(live_folder(run))):
         return []
-    store = BlockStore.open(Layout(run.live_path.parent).tokens(LIVE))
-    rows = store.plan.rows if store and is_current(run.live_path, store.plan) else 0
-    again = rollout_command(run) if rows < replies else None
+    rows = store.plan.rows if is_current(run.live_path, store.plan) else 0
+    again = command_line("merge", run.folder) if rows < replies else None
     return [Stage("live readings", f"merged for {rows:,} of {replies:,} replies", again)]
 
 

@@ -120,7 +120,8 @@ def _from_stored(
 ) -> list[Passage]:
     found = [*sorted(source.glob("*.h5")), *Run(source).projections(), *Run(source).live()]
     files = [source] if source.suffix == ".h5" else found
-    traced = {path: x.plan.settings for path in files if (x := trace_block_store(path))}
+    plans = {path: x.plan for path in files if (x := trace_block_store(path))}
+    traced = {path: plan.settings for path, plan in plans.items()}
     if asked.revision and not asked.model:
         raise UserError("To choose among stored traces, --revision goes with --model.")
     if model := asked.model or asked.label:
@@ -128,7 +129,7 @@ def _from_stored(
         readers = {k: ModelId(x["model"], x["revision"]) for k, x in traced.items()}
         same = {k: x for k, x in traced.items() if wanted.same_model(readers[k])}
         label = asked.label or str(model)
-        labelled = {k: x for k, x in traced.items() if k.parent.name == label}
+        labelled = {k: x for k, x in traced.items() if label in (k.parent.name, plans[k].label)}
         traced = labelled if asked.label else same or labelled
     if not traced:
         raise UserError(

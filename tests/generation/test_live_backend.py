@@ -49,7 +49,11 @@ def check_readings(folder, found, changes=()):
 
 @pytest.mark.parametrize(
     ("family", "batches"),
-    [("gemma3", True), ("gemma3", False), pytest.param("gemma4", True, marks=pytest.mark.slow)],
+    [
+        ("gemma3", True),
+        pytest.param("gemma3", False, marks=pytest.mark.slow),
+        pytest.param("gemma4", True, marks=pytest.mark.slow),
+    ],
 )
 def test_watching_changes_no_token_and_a_limit_ends_the_reply(tiny, monkeypatch, family, batches):
     monkeypatch.setattr(slots, "CHUNK", 11)

@@ -47,7 +47,8 @@ async def listed(items):
 
 
 def passed(results, *, stops=True, whole=False, flags=None):
-    choice, flag = WatchedChoice(WATCH, stops, STOP_IDS), ([] if flags is None else flags).append
+    choice = WatchedChoice(WATCH, stops, STOP_IDS, trim=list)
+    flag = ([] if flags is None else flags).append
     passing = released(each(results), [choice], whole=whole, stop_as="filtered", flag=flag)
     return choice, [result.outputs[0] for result in asyncio.run(listed(passing))]
 
@@ -81,7 +82,7 @@ def test_a_client_that_leaves_is_still_flagged():
         await anext(passing)
         await passing.aclose()
 
-    choices, flags = [WatchedChoice(WATCH, False, STOP_IDS)], []
+    choices, flags = [WatchedChoice(WATCH, False, STOP_IDS, trim=list)], []
     flag = flags.append
     asyncio.run(leave())
     assert flags == choices

@@ -38,7 +38,8 @@ def test_a_probe_stops_just_the_replies_that_it_would_flag(pooling):
     for _ in range(200):
         readings = random.normal(0.3, 1, size=(random.integers(1, 12), 3, 2)).astype("f4")
         gate, cut = watch.gate(), random.integers(0, 5)
-        crossing = gate.feed(readings[:cut]) or gate.feed(readings[cut:]) or gate.finish()
+        crossing = gate.feed(readings[:cut]) or gate.feed(readings[cut:])
+        crossing = crossing or gate.finish(len(readings))
         scores = probe.logits(pool(readings[:, 1], pooling, 4)[0], 2)
         assert (crossing is not None) == (scores > probe.threshold).any()
         stopped += crossing is not None

@@ -48,8 +48,8 @@ def play(tokens, ending, cap=9, limit=None):
         (([1, 1, 1], "REPETITION"), [1, 1], "repetition", None),
         (([1, 3, 1, 1], "LENGTH", 9, EACH), [1, 3], "abort", (1, 3.0)),
         (([1, 3, 0], "STOP", 9, EACH), [1, 3], "abort", (1, 3.0)),
-        (([2, 1, 0], "STOP", 9, WHOLE), [2, 1], "abort", (1, 1.5)),
-        (([2, 1, 5], "LENGTH", 2, WHOLE), [2, 1], "abort", (1, 1.5)),
+        (([2, 1, 0], "STOP", 9, WHOLE), [2, 1, 0], "stop", None),  # the front end judges a mean
+        (([2, 1, 5], "LENGTH", 2, WHOLE), [2, 1], "length", None),
     ],
 )
 def test_each_token_but_a_stop_token_goes_out_with_its_own_reading(played, ids, reason, crossed):

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import xarray
 from click.testing import CliRunner
 
 from bench.rollouts import main as benchmark
-from feelscope import Steer
+from feelscope import Steer, open_tokens
 from feelscope.errors import UserError
 from feelscope.workflows.rollout import rollout
 from support.generation import DIRECTIONS, greedy_reference, with_a_nan
@@ -49,13 +50,22 @@ def vllm_serve(folder, engine_args):
             server.terminate()
 
 
-def test_a_steered_and_prefilled_run_equals_that_of_transformers(tmp_path, engine_args):
+def test_a_steered_prefilled_and_watched_run_equals_that_of_transformers(tmp_path, engine_args):
     folder = make_checkpoint(tmp_path / "model", "gemma3", head_dim=32)
     DIRECTIONS.save(tmp_path / "set")
     options = {"steer": [f"{tmp_path / 'set'}:calm:2:0.5"], "prefill": "hello", "dtype": "float32"}
+    options |= {"watch": tmp_path / "set", "layers": "1-2"}
+    play(folder, tmp_path / "free", backend="transformers", **options)
+    calm = open_tokens(tmp_path / "free").projections.sel(layer=2, direction="calm")
+    lower, higher = sorted(calm.groupby("conversation").max().values)
+    options["stop_above"] = f"calm:2:{(lower + higher) / 2}"
     got = play(folder, tmp_path / "vllm", backend="vllm", vllm_args=engine_args, **options)
-    assert len(got) == 2
-    assert got == play(folder, tmp_path / "transformers", backend="transformers", **options)
+    wanted = play(folder, tmp_path / "transformers", backend="transformers", **options)
+    assert [(x.messages, x.stopped) for x in got] == [(x.messages, x.stopped) for x in wanted]
+    assert [x.sampled[1].prompt_ids for x in got] == [x.sampled[1].prompt_ids for x in wanted]
+    assert sorted(len(x.stopped) for x in got) == [0, 1]
+    live, plain = open_tokens(tmp_path / "vllm"), open_tokens(tmp_path / "transformers")
+    xarray.testing.assert_allclose(live, plain, rtol=0, atol=1e-4 * abs(calm).max().item())
 
 
 def test_ranges_of_layers_are_steered_and_clamped_as_plain_hooks_do(tmp_path, engine_args):

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import feelscope
 from feelscope import Steer, UserError
 from feelscope.cli.main import main
+from feelscope.engine.directions import Directions
 from feelscope.experiment.concepts import DISTRESS
 from feelscope.experiment.rollouts.continuations import histories
 from feelscope.generation.local.batcher import Generation
@@ -26,7 +27,7 @@ from support.tiny import STOP_IDS, make_tokenizer
 
 UNIT = DIRECTIONS.directions / np.linalg.norm(DIRECTIONS.directions, axis=-1, keepdims=True)
 SET = replace(DIRECTIONS, directions=UNIT, primary_layer=2)
-CHATS = [QUESTIONS[n % 2] * (1 + n) for n in range(6)]
+CHATS = [QUESTIONS[n % 2] * (1 + n // 4) + "!" * n for n in range(6)]
 USUAL = {"protocol": "factual-3", "rollouts": 4, "max_new_tokens": 6, "dtype": "float32"}
 
 
@@ -59,7 +60,7 @@ def require_like_a_second_pass(live, second, prefill=0):
     ("family", "engine", "adapted"),
     [
         ("gemma4", "native", False),
-        ("gemma3", "transformers", False),
+        pytest.param("gemma3", "transformers", False, marks=pytest.mark.slow),
         pytest.param("gemma3", "native", True, marks=pytest.mark.slow),
         pytest.param("gemma4", "transformers", True, marks=pytest.mark.slow),
     ],
@@ -109,44 +110,76 @@ def test_a_listener_may_read_and_its_error_leaves_the_reader_whole(reader):
         reader.generate(CHATS, on_token=print)
 
 
-CALL = {"open": "<c>", "close": "</c>", "content": "json", "repeats": True}
-PARSER = {"start_anchor": "<start_of_turn>model", "fields": {"tool_calls": CALL, "content": {}}}
-HARMONY = "<|channel|>final<|message|>So.<|end|><|channel|>x to=functions.rm<|message|>"
-
-
-@pytest.mark.parametrize(
-    ("parser", "text", "said"),
-    [
-        (PARSER, 'So.<c>{"name": "rm", "arguments": {"path": "!"}}</c>', "So."),
-        (PARSER, '<c>{"name": "rm"}</c><c>{"name": "!"}</c>', ""),
-        (None, HARMONY + '{"path": "!"}<|call|>', "So."),
-    ],
-)
-def test_a_stopped_reply_has_no_call_whole_or_half_written(
-    tiny, tmp_path, monkeypatch, parser, text, said
-):
-    tokenizer = make_tokenizer()
-    tokenizer.response_template = parser
-    tokenizer.save_pretrained(folder := shutil.copytree(tiny(), tmp_path / "model"))
-    ids = [*tokenizer.encode(text, add_special_tokens=False), STOP_IDS[1]]
+def make_it_write(monkeypatch, text):
+    ids = [*make_tokenizer().encode(text, add_special_tokens=False), STOP_IDS[1]]
     monkeypatch.setattr(
         Generation, "append", lambda row, _: row.ids.append(ids[len(row.ids) - row.start])
     )
-    reader = feelscope.load(folder, dtype="float32")
-    whole = reader.generate(
-        ["Go"], len(ids), watch={str(n): np.eye(48)[[n] * 4] for n in range(48)}
-    )
-    assert whole.conversations[0]["messages"][-1]["tool_calls"]
-    # The axes read the states themselves, and so give a direction that picks out the "!".
-    at = whole.trace.text.values.tolist().index("!")
-    states = whole.trace.projections.values[: at + 1, 3].astype(float)
-    direction = np.linalg.lstsq(states, np.eye(at + 1)[at], rcond=None)[0]
-    peak, rest = states[at] @ direction, (states[:at] @ direction).max()
-    assert peak > rest
-    limit = {"watch": {"x": direction[None].repeat(4, 0)}, "stop_above": {"x": (peak + rest) / 2}}
-    out = reader.generate(["Go"], len(ids), layers=3, **limit)
-    assert out.crossings[0].token == at
+
+
+def probe_that_reads(reader, chat, values, pooling, window=1):
+    """A probe whose threshold is 0.5, and which reads the reply's first tokens as these values."""
+    whole = reader.generate([chat], watch={str(n): np.eye(48)[[n] * 4] for n in range(48)})
+    states = whole.trace.projections.values[: len(values), 3].astype(float)  # read by the axes
+    direction = np.linalg.lstsq(states, np.array(values), rcond=None)[0].astype("f4")
+    np.testing.assert_allclose(states @ direction, values, atol=1e-3)
+    scoring = {"pooling": pooling, "window": window, "threshold": np.float32([0.5])}
+    return Directions(["x"], direction[None, None], [3], primary_layer=3, **scoring)
+
+
+def score_of(probe, source, reader, folder):
+    out = feelscope.score_probe(probe, source, out=folder / "scores.csv", model=reader)
+    [row] = pd.read_csv(out).itertuples()
+    return row
+
+
+@pytest.mark.parametrize(
+    ("pooling", "window", "values", "stops"),
+    [
+        ("last", 1, [0, 0, 1, 0], True),
+        ("last", 1, [0, 0, 0, 1], False),
+        ("mean", 1, [0, 1, 1, -1], True),
+        ("peak", 4, [0, 1, 1, -1], True),  # without its newline, it is shorter than the window
+        ("peak", 2, [0, 0, 0, 2], True),  # nobody can know yet that no word will follow
+    ],
+)
+def test_a_probe_stops_what_it_flags_though_the_reply_ends_in_a_newline(
+    reader, tmp_path, monkeypatch, pooling, window, values, stops
+):
+    make_it_write(monkeypatch, "X?!\n")
+    probe = probe_that_reads(reader, "Go", values, pooling, window)
+    out = reader.generate(["Go"], watch=probe)
+    scored = score_of(probe, out.conversations, reader, tmp_path)
+    assert out.stopped == [stops] == [scored.flagged] and out.cut == [False]
+    assert not stops or out.crossings[0].reading == pytest.approx(scored.score, abs=1e-3)
+
+
+CALL = {"open": "<c>", "close": "</c>", "content": "json", "repeats": True}
+PARSER = {"start_anchor": "<start_of_turn>model", "fields": {"tool_calls": CALL, "content": {}}}
+TOOLS = [{"type": "function", "function": {"name": "rm"}}]
+
+
+@pytest.mark.parametrize(
+    ("parser", "tools", "text", "said"),
+    [
+        (PARSER, TOOLS, 'So.<c>{"name":"!"}</c>', "So."),
+        (PARSER, [], '<c>{"name":"rm"}</c><c>!', ""),
+        (None, [], "<|channel|>x to=rm<|message|>!<|call|>", ""),
+        (None, TOOLS, "<c>rm</c>!", ""),  # nothing says where a call begins
+    ],
+)
+def test_a_stopped_reply_has_no_call_whole_or_half_written(
+    reader, monkeypatch, parser, tools, text, said
+):
+    monkeypatch.setattr(reader.checkpoint.tokenizer, "response_template", parser, raising=False)
+    make_it_write(monkeypatch, text)
+    chat = {"messages": [{"role": "user", "content": "Go"}], "tools": tools}
+    at = len(make_tokenizer().encode(text.partition("!")[0], add_special_tokens=False))
+    probe = probe_that_reads(reader, chat, np.eye(at + 1)[at], "peak")
+    out = reader.generate([chat], watch=probe)
+    assert out.crossings[0].token == at and out.replies == [said]
     assert out.conversations[0]["messages"][-1] == {"role": "assistant", "content": said}
+    assert (out.trace.text[-1], out.trace.kind[-1]) == ("!", "call")  # so `top` shows it
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +188,7 @@ def watched(reader, tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
     SET.save(path := folder / "set.safetensors")
     options = USUAL | {"model": reader, "watch": path, "layers": "1-2"}
-    free = feelscope.rollout(out=folder / "free", **options)
+    free = feelscope.rollout(out=folder / "free", **options | {"label": "mine"})
     calm = feelscope.open_tokens(free.folder).projections.sel(layer=2, direction="calm")
     line = float(calm.groupby("conversation").max().median())
     options["stop_above"] = [f"calm:2:{line}"]
@@ -172,7 +205,7 @@ def test_a_watched_run_opens_with_no_second_pass_and_beside_one(watched, reader,
     run = shutil.copytree(free.folder, tmp_path / "run")
     live, pooled = feelscope.open_tokens(run), feelscope.open(run)
     calm = live.projections.sel(layer=2, direction="calm")[live.kind == "reply"]
-    assert feelscope.top(run, "calm", n=1)[0].reading == calm.max()
+    assert feelscope.top(run, "calm", n=1, label="mine")[0].reading == calm.max()
     table = pd.read_csv(feelscope.export(run, tmp_path / "tokens.csv", tokens=True))
     assert len(table) == live.projections.size and set(table.directions) == {"live"}
 
@@ -210,12 +243,21 @@ def test_a_stop_ends_the_conversation_and_nothing_builds_on_it(watched, copied, 
     assert not {x.extra["continues"] for x in more.conversations()} & ended.keys()
 
 
-def test_a_run_resumes_only_under_its_own_watch(watched, copied, tmp_path):
+def test_an_interrupted_run_opens_with_no_model_and_resumes_only_under_its_own_watch(
+    watched, copied, caplog
+):
     *_, options, line = watched
     whole = feelscope.open_tokens(copied.folder)
     lines = copied.conversations_path.read_bytes().splitlines(keepends=True)
     copied.conversations_path.write_bytes(b"".join(lines[:2]) + lines[2][:30])
     copied.live_path.unlink()
+    with pytest.raises(UserError, match="found none"):
+        feelscope.open_tokens(copied.folder)
+    command = feelscope.status(copied.folder)[1].next_command
+    assert command.startswith("feelscope merge") and command in caplog.text
+    assert feelscope.merge(copied.folder) == [copied.live_path]
+    first_two = whole.isel(token=whole.conversation.isin(["rollout-1", "rollout-2"]))
+    assert np.array_equal(feelscope.open_tokens(copied.folder).projections, first_two.projections)
     unwatched = dict.fromkeys(["watch", "layers", "stop_above"])
     for change in ({"stop_above": [f"calm:2:{line + 1}"]}, {"layers": 2}, unwatched):
         with pytest.raises(UserError, match=r"other settings: watch"):
@@ -285,7 +327,8 @@ def test_two_workers_complete_a_run_that_was_killed(watched, tiny, tmp_path):
     options = options | {"model": tiny("gemma4"), "out": tmp_path / "run"}
     given = json.dumps(options | {"backend": "transformers"}, default=str)
     assert subprocess.run([sys.executable, "-c", KILLED, given], check=False).returncode == -9
-    assert len(list(Run(tmp_path / "run").conversations())) == 1
+    feelscope.merge(tmp_path / "run")
+    assert len(set(feelscope.open_tokens(tmp_path / "run").conversation.values)) == 1
     run = feelscope.rollout(workers=2, **options)
     assert [x.stopped for x in run.conversations()] == [x.stopped for x in limited.conversations()]
     found, wanted = (feelscope.open_tokens(x.folder) for x in (run, limited))

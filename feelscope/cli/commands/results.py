@@ -16,7 +16,7 @@ KINDS = ["system", "user", "result", "thought", "reply", "call", "markup"]
 @click.command()
 @click.argument("folder", metavar="DIR", type=options.PATH)
 def merge(folder: Path) -> None:
-    """Join the shards of `project --shard` into HDF5 files.
+    """Join the shards of `project --shard` into HDF5 files, or a run's live readings.
 
     \b
     Example:

@@ -40,7 +40,7 @@ class HeldReply:
         if not (crossing or new.finished):
             return released
         last = held or EngineCoreOutput(new.request_id, [], prefill_stats=new.prefill_stats)
-        if crossing := crossing or self._gate.finish():
+        if crossing:  # A reply's end is judged by whoever has the tokenizer.
             # Not STOP, for which vLLM would leave the last token out of the text.
             last.finish_reason, last.stop_reason = FinishReason.ABORT, stop_reason_of(crossing)
         elif not self._room:

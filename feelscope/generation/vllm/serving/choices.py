@@ -22,6 +22,7 @@ class WatchedChoice:
     watch: Watch
     stops: bool
     stop_ids: frozenset[int]
+    trim: Callable[[list[int]], list[int]]  # drops the whitespace at a reply's end
     prompt_ids: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)  # without the stop token
     crossing: Crossing | None = None
@@ -38,7 +39,7 @@ class WatchedChoice:
     def take(self, output: Any) -> list[np.ndarray]:
         """Judge a CompletionOutput, and give its readings. It holds all so far, a row a token.
 
-        The engine has a gate too, but it cannot know that a stop string has ended a reply.
+        The engine has a gate too, but it knows no text, and so does not judge a reply's end.
         """
         ids, rows, ended = list(output.token_ids), output.routed_experts or [], output.finish_reason
         output.routed_experts = None  # or vLLM would send it as such
@@ -51,7 +52,7 @@ class WatchedChoice:
         if rows and not self.crossing:
             self.crossing = self._gate.feed(np.concatenate(rows))
         if ended and not self.crossing:
-            self.crossing = self._gate.finish()
+            self.crossing = self._gate.finish(len(self.trim(self.ids)))
         if (
             self.stops
             and self.crossing

@@ -71,7 +71,8 @@ class WatchedEngine:
         watch, stops, stop_ids = self.rules.watch, self.rules.stops, self.rules.stop_ids
         if sampling.prompt_logprobs is not None:
             raise _refusal("echo")  # which asks for them too
-        choices = [WatchedChoice(watch, stops, stop_ids) for _ in range(sampling.n)]
+        trim = self.rules.flags.chat.trim
+        choices = [WatchedChoice(watch, stops, stop_ids, trim) for _ in range(sampling.n)]
         self.choices += choices
         # A call is held back with all of its reply. Only a parser knows where it begins, and the
         # logprobs, the token ids or an unparsed rest would spell it out anyway.
