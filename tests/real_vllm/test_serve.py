@@ -330,6 +330,8 @@ class TestAProbeOnASteeredAdapter:
             got = gathered(chat(served, ALARM, "ONE", "TWO", stream=stream, **fields))
             assert (got.text, got.ids, got.finish) == ("", [], "content_filter")
             assert got.stopped["pooling"] == "mean"
+        ended = gathered(chat(served, ALARM, "ONE", stream=stream))  # by its stop token
+        assert (ended.text, ended.ids, ended.finish) == ("", [], "content_filter")
         *_, flagged = read_conversations(served.flags)
         assert flagged.messages[-1].content == "ALARMONE" and flagged.steered_by
 
