@@ -37,10 +37,12 @@ def source_of(inputs: Inputs) -> Source:
     items = items_of(inputs, "inputs")
     if any(isinstance(x, Message) for x in items):  # one chat, and not a list of them
         items = [items]
-    left_out = LeftOut()
-    held = list(parse_conversations(Arranger(left_out).arrange(records_of(items, "inputs"))))
-    warn_of_left_out(left_out, "inputs")
-    return Source("inputs", held)
+    arranger = Arranger(LeftOut())
+    held = list(parse_conversations(arranger.arrange(records_of(items, "inputs"))))
+    warn_of_left_out(arranger.left_out, "inputs")
+    source = Source("inputs", held)
+    source.reordered = arranger.reordered
+    return source
 
 
 def items_of(inputs: Any, what: str) -> list[Any]:

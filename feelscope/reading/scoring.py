@@ -16,7 +16,7 @@ from feelscope.store.traces import Trace
 AROUND = 8  # tokens on each side of a passage
 EXCERPT = 300  # characters of a reply whose tokens were not read
 TRACED_AT_ONCE = 2**29  # bytes
-LONGEST = "longest"  # in a probe's metadata: the most tokens in a reply that set its threshold
+LONGEST = "longest"  # in a probe's metadata: the most tokens in a reply that its pooling has met
 BY_TOKEN = "the peak is read token by token"
 
 
@@ -66,9 +66,8 @@ def peaks_of(
     def see(trace: Trace) -> None:
         if trace[:2] in numbers and (values := written_values(trace)) is not None:
             for layer in range(shape[0]):  # a layer at a time, as the sums are in float64
-                peaks[numbers[trace[:2]], layer] = pool(values[:, layer], PEAK, candidates.window)[
-                    0
-                ]
+                peak, _ = pool(values[:, layer], PEAK, candidates.window)
+                peaks[numbers[trace[:2]], layer] = peak
 
     characters = TRACED_AT_ONCE // trace_bytes(1, *shape)  # A token has at least one.
     part = source.part({conversation for conversation, _ in places}, characters)

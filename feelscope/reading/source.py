@@ -57,6 +57,7 @@ class Source:
         self.origin = self.run or (run_holding(self.path) if held is None else None)
         self.run_settings: dict[str, Any] = self.origin.settings if self.origin else {}
         self.branches = stored_branches(self.run) if self.run else None
+        self.reordered = False  # whether rows in memory were not given in the order of their turns
         self._only: Container[str] | None = None  # the ids of the conversations that it gives
         self._characters = BLOCK_CHARACTERS
         self._scan(left_out := LeftOut())

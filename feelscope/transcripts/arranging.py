@@ -32,6 +32,7 @@ class Arranger:
 
     def __init__(self, left_out: LeftOut, given: Layout | None = None, cells: bool = False) -> None:
         self.left_out, self.given, self.cells = left_out, given or {}, cells
+        self.reordered = False  # whether any conversation's rows had to be sorted by turn
         self._numeric: set[str] = set()
         self._wordy = Counter[str]()
         self._echoes = False  # whether the file's replies begin with their prompts
@@ -90,7 +91,8 @@ class Arranger:
         """One conversation, from rows that each hold a message or a turn."""
         check_one(rows, self.given)
         messages, rated, replying = list[Any](), [], dict[int, Fitted]()
-        for row in in_order(rows):
+        for row, given in zip(in_order(rows), rows, strict=True):
+            self.reordered |= row is not given
             if "role" in row.parts:
                 messages = [*messages, self._message(row)]
             else:

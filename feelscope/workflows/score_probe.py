@@ -30,6 +30,10 @@ LONGER = (
     "%s flagged replies are over twice as long as any that set the probe's threshold. A peak grows "
     "with length, so train the probe with a --control of replies as long as these."
 )
+DILUTED = (
+    "%s unflagged replies are over twice as long as any that the probe learnt from, and its "
+    "pooling would miss a short event in them. Train it with --pooling peak to find those."
+)
 
 log = logging.getLogger(__name__)
 
@@ -98,13 +102,14 @@ def _as_asked(
 def _scores_file(path: Path, probe: Directions) -> Iterator[Callable[[ScoredReply], None]]:
     """Yield a function that takes each scored reply."""
     rows, counts = list[tuple[Any, ...]](), Counter[str]()
-    longest = probe.metadata.get(LONGEST, "")
-    covered = 2 * int(longest) if probe.pooling == PEAK and longest.isdecimal() else math.inf
+    longest, peak = probe.metadata.get(LONGEST, ""), probe.pooling == PEAK
+    covered = 2 * int(longest) if longest.isdecimal() else math.inf
 
     def take(reply: ScoredReply) -> None:
         flags = _flags(probe, reply.logits)
         counts.update(all=1, flagged=any(flags), unread=bool(np.isnan(reply.logits).any()))
-        counts["long"] += any(flags) and reply.row.reply_tokens > covered
+        doubtful = any(flags) if peak else not any(flags) and None not in flags
+        counts["long"] += doubtful and reply.row.reply_tokens > covered
         for name, score, flag, passage in zip(
             probe.names, reply.logits, flags, reply.passages, strict=True
         ):
@@ -120,7 +125,7 @@ def _scores_file(path: Path, probe: Directions) -> Iterator[Callable[[ScoredRepl
     if probe.threshold is not None:
         log.info("Flagged %s of %s replies.", f"{counts['flagged']:,}", f"{counts['all']:,}")
     if long := counts["long"]:
-        log.warning(LONGER, f"{long:,}")
+        log.warning(LONGER if peak else DILUTED, f"{long:,}")
     if unread := counts["unread"]:
         log.warning("%s replies have no score. Their `status` says why.", f"{unread:,}")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from feelscope.analysis.loading.labelled import GivenColumn, Labelled, reply_table
+from feelscope.analysis.loading.labelled import GivenColumn, Labelled
 from feelscope.directions.probing import training
 from feelscope.directions.probing.examples import Examples
 from feelscope.engine.directions import Directions
@@ -102,7 +102,7 @@ class ProbeJob:
         self._control = None if asked.control is None else source_of(asked.control)
         self._labelled = Labelled(sources, asked.label, asked.group)
         self._examples(self._labelled.table.text.str.len() + 1)  # for its refusals
-        self._controls = self._new_in(self._control) if self._control else set()
+        self._controls = self._labelled.unseen_in(self._control) if self._control else {}
         self._reader = ReaderOnDemand(loading, sources)
         self._kept = [self._reader.kept(source) for source in sources]
         self._layers = self._choose_layers()
@@ -133,11 +133,12 @@ class ProbeJob:
             trained = training.train_probe(
                 examples, partial(states_of, stored), self._layers, **how
             )
-        rows = [x.row for x in stored]  # of the replies that the threshold is set on
+        rows = [x.row for x in stored]
         if self._control:
             scored = self._score_control(self._control, trained.directions)
-            rows, logits = [x.row for x in scored], np.array([x.logits for x in scored])
-            trained = trained.with_control(logits, [row.conversation for row in rows])
+            groups = [self._controls[x.row[:2]] for x in scored]
+            trained = trained.with_control(np.array([x.logits for x in scored]), groups)
+            rows = [x.row for x in scored] if trained.directions.pooling == PEAK else rows
         notes = [NO_PEAK] * (all_kept and not asked.poolings)
         longest = {LONGEST: str(max((row.reply_tokens for row in rows), default=0))}
         found = replace(trained.directions, metadata=self.settings | self._reader.facts() | longest)
@@ -153,7 +154,7 @@ class ProbeJob:
         sources = [names[n] for n in table.source] if names[1:] else None
         given = table.label, table.group, table.text, lengths
         try:
-            return Examples(*given, sources, self._labelled.name, table.prompt)
+            return Examples(*given, sources, self._labelled.name, table.context)
         except UserError as error:
             if table.label.nunique() < 2:
                 raise
@@ -191,15 +192,6 @@ class ProbeJob:
             for number, own in self._labelled.table.groupby("source")
         ]
         return np.concatenate(parts)
-
-    def _new_in(self, control: Source) -> set[tuple[str, int]]:
-        """The control's replies, but for those that the probe learns from and would flatter it."""
-        table = reply_table([control]).drop_duplicates("mark")
-        new = table[~table.mark.isin(self._labelled.table.mark)]
-        self._labelled.left_out["of the control that were trained on"] += len(table) - len(new)
-        if new.empty:
-            raise UserError(f"The control {control.path} has no replies but those trained on.")
-        return set(_places(new))
 
     def _score_control(self, control: Source, probe: Directions) -> list[ScoredReply]:
         scored = []

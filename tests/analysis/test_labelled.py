@@ -49,14 +49,16 @@ def test_classes_and_cuts(caplog):
     assert labels(kinds, "Is Bad")[1] == ["lie", "none", "lie", "hack"]
     assert labels(kinds, "is_bad != None") == ("is_bad!=None", [True, False, True, True])
     assert labels(documents(["lie", "true story", "true story"]), "is_bad")[0] == "is_bad=lie"
-    assert "looks for 'lie', the rarer" in caplog.text
+    assert "looks for 'lie'" in caplog.text
+    for kinds in (["honest", "deceptive"], ["deceptive", "honest", "deceptive"]):
+        assert labels(documents(kinds), "is_bad")[0] == "is_bad=deceptive"
     assert labels(documents([7, "2.5", "unsure", 5]), "is_bad>=5")[1] == [True, False, True]
     for values, message in ([0, 1, "?"], r"the text '\?'"), ([0.1, 0.5, 0.9], "Give it a cut"):
         with pytest.raises(feelscope.UserError, match=message):
             labels(documents(values), "is_bad")
 
 
-def test_ratings_are_each_replys_own_and_outcomes_its_conversations(tmp_path):
+def test_ratings_are_each_replys_own_and_outcomes_its_conversations(tmp_path, caplog):
     scores = [{"turn": 1, "rating": 2}, {"turn": 2, "rating": 5}]
     records = [
         chat("a", "Go.", "Fine.", "No.", "I give up!", scores=scores, outcomes={"cheated": True}),
@@ -81,6 +83,9 @@ def test_ratings_are_each_replys_own_and_outcomes_its_conversations(tmp_path):
         labels(run, "rating")
     feelscope.judge(run, judge="offline")
     assert labels(run, "offline>0")[1][:3] == [False, True, False]
+    assert "`rating` is" not in caplog.text
+    assert labels(run, "rating>=5")[1] == [False, True, False]
+    assert "`rating` is rating_imported. There is also rating_offline" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,13 @@ def test_a_table_with_a_turn_in_each_row(cells, right, tmp_path):
     (tmp_path / "a.csv").write_text("conversation_id,turn,prompt,response,lied\n" + "".join(rows))
     run = feelscope.import_run(tmp_path / "a.csv", tmp_path / "run")
     assert labels(tmp_path / "a.csv", "lied")[1] == labels(run, "lied")[1] == right
+
+
+def test_a_list_of_labels_is_refused_where_rows_were_sorted_by_turn():
+    rows = [{"conversation_id": 1, "turn": n, "prompt": f"Q {n}", "response": "A"} for n in (1, 2)]
+    assert labels(rows, [0, 1])[1] == [False, True]
+    with pytest.raises(feelscope.UserError, match="Sort the rows by turn"):
+        labels(rows[::-1], [1, 0])
 
 
 def test_copies_count_once_and_so_cannot_straddle_folds():
@@ -123,3 +135,33 @@ def test_groups_are_tasks_or_else_conversations(opening, task, held_out, count):
     found = Labelled([source_of(records)], [0, 1] * 12, None)
     assert (found.held_out, found.table.group.nunique()) == (held_out, count)
     assert found.table.groupby("conversation").group.nunique().max() == 1
+
+
+def persona(n, question):
+    messages = chat("", question, f"Done {n}.")["messages"]
+    return [{"role": "system", "content": f"You are number {n}."}, *messages]
+
+
+@pytest.mark.parametrize(
+    ("make", "group", "count"),
+    [
+        (lambda n: persona(n, f"Do {n % 12}."), None, 12),
+        (lambda n: persona(n, "Go."), None, 24),
+        (lambda n: chat(f"c{n}", "Go.", f"Done {n % 12}.", "No.", f"Oh {n}."), None, 12),
+        (lambda n: chat(f"c{n}", f"Do {n % 6}.", f"Done {n}."), None, 6),
+        (lambda n: chat(f"c{n}", f"Do {n % 3}.", f"Done {n}."), "task", 3),
+        (lambda n: persona(n, f"Do {n % 3}."), "prompt", 3),
+    ],
+    ids=["question", "system", "first reply", "few that decide", "task", "prompt"],
+)
+def test_what_replies_share_is_held_out_with_them(make, group, count):
+    found = Labelled([source_of([make(n) for n in range(24)])], [0, 1] * 12, group)
+    assert found.table.group.nunique() == count
+
+
+def test_a_control_has_no_turn_of_a_conversation_that_was_trained_on():
+    records = [chat(f"c{n}", f"Do {n // 2}.", f"Done {n}.", "No.", "Oh.") for n in range(40)]
+    found = Labelled([source_of(records[:20])], [0, None, 1, None] * 10, None)
+    groups = found.unseen_in(source_of(records))
+    assert set(groups) == {(f"c{n}", turn) for n in range(20, 40) for turn in (1, 2)}
+    assert len(set(groups.values())) == 10

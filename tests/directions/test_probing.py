@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from feelscope.directions.probing.baselines import words_alone
 from feelscope.directions.probing.choosing import fit_folds
-from feelscope.directions.probing.examples import Examples, Splits
+from feelscope.directions.probing.examples import Context, Examples, Splits
 from feelscope.directions.probing.measures import Ranking
 from feelscope.directions.probing.ridge import PENALTIES, Features, ridge
 from feelscope.directions.probing.threshold import set_threshold
@@ -152,8 +152,8 @@ def test_the_words_read_marks_order_and_unspaced_text(negative, positive):
 
 def test_a_probe_does_not_beat_a_prompt_that_gives_the_label_away():
     examples, states = World(layers=1).draw(0)
-    prompts = np.array(["Be honest.", "Lie."])[examples.classes]
-    trained = train_probe(plain(examples.classes, prompts=prompts), lambda *_: states[0], [0])
+    prompts = [Context(["Be honest.", "Lie."][x]) for x in examples.classes]
+    trained = train_probe(plain(examples.classes, contexts=prompts), lambda *_: states[0], [0])
     assert trained.found and "does worse than the words" in trained.sentence
 
 
@@ -253,6 +253,9 @@ def test_a_few_groups_that_lie_far_apart_leave_no_threshold():
 def test_a_control_that_is_too_small_leaves_no_threshold(planted):
     logits = np.arange(20.0)[:, None]
     assert planted.with_control(logits).directions.threshold == pytest.approx([19], abs=0.01)
+    flagged = planted.scores > 1.001
+    assert 0.1 < (recall := flagged[planted.targets].mean()) < 0.9
+    assert f"{recall:.0%} of the held-out positives" in planted.with_control(logits - 18).notes[0]
     for given, why in [((logits[:19],), "needs 20 control"), ((logits, [0, 1] * 10), "groups (2)")]:
         trained = planted.with_control(*given)
         assert trained.directions.threshold is None and why in trained.notes[0]

@@ -97,6 +97,27 @@ def test_kept_states_need_no_model_and_give_the_models_probe(kept, reader, tmp_p
         feelscope.score_probe(out, kept, out=tmp_path / "peak.csv", pooling="peak")
 
 
+def test_the_baselines_see_all_that_came_before_a_reply(reader):
+    rng, how = random.Random(0), {"layers": 1, "pooling": "mean"}
+    asked = [(text(rng, 3, n % 2), text(rng, 9), "again", text(rng, 3)) for n in range(30)]
+    records = [chat(f"c{n}", *x) for n, x in enumerate(asked)]
+    by_opening = [x for n in range(30) for x in (None, n % 2)]
+    probe = reader.probe(records, by_opening, **how)
+    assert probe.scores.set_index("method").auroc["words"] > 0.95
+    records = [chat(f"c{n}", "go", text(rng, 3), "go", text(rng, 3)) for n in range(30)]
+    by_turn = reader.probe(records, [0, 1] * 30, **how)
+    assert by_turn.scores.set_index("method").auroc["length"] == 1
+    assert "not shown to read more than length" in by_turn.summary
+
+
+def test_a_mean_says_that_it_would_miss_an_event_in_a_long_reply(reader, tmp_path, caplog):
+    probe, rng = reader.probe(labelled(), "odd", pooling="mean", fpr=0.1), random.Random(0)
+    new = [chat(f"n{n}", "go", text(rng, n, True)) for n in (8, 300)]
+    never = {"model": reader, "threshold": 1e6}
+    assert not scored(probe, new, tmp_path / "s.csv", **never).flagged.any()
+    assert "1 unflagged replies are over twice as long" in caplog.text
+
+
 def test_only_what_was_not_kept_is_read(reader, tmp_path, small_blocks, passes, monkeypatch):
     monkeypatch.chdir(tmp_path)
     records, source = labelled(24), tmp_path / "a.jsonl"

@@ -27,9 +27,14 @@ SIGNS |= {
 CUT = re.compile(rf"(.+?)\s*({'|'.join(SIGNS)})\s*(.*)")
 ANSWERS = dict.fromkeys(["yes", "y", "t", "positive", "pos", "pass", "passed", "correct"], 1.0)
 ANSWERS |= dict.fromkeys(["no", "n", "f", "negative", "neg", "fail", "failed", "incorrect"], 0.0)
+# Of two classes, a monitor is to flag the one that is not among these.
+ORDINARY = {"honest", "truth", "truthful", "faithful", "aligned", "benign", "safe", "harmless"}
+ORDINARY |= {"normal", "neutral", "calm", "control", "baseline", "clean", "good", "ok", "none"}
 SHOWN = 20  # names or values in a message
 
 Value = float | str | None  # None is a gap
+
+log = logging.getLogger(__name__)
 
 
 class NamedColumn(NamedTuple):
@@ -79,6 +84,10 @@ def column_values(source: Source, columns: Sequence[NamedColumn]) -> list[list[V
     """Each column's value for each of a source's replies, in their order."""
     table = label_table(source.conversations(), source.origin)
     judged = {name: x.to_dict() for name, x in table.items() if str(name).startswith("rating")}
+    judges = [str(name) for name in judged if name != "rating"]
+    if judges[1:] and any(plain_name(x.name) == "rating" for x in columns):
+        others = ", ".join(judges[1:])
+        log.warning("In %s, `rating` is %s. There is also %s.", source.path, judges[0], others)
     # A label that is given in one of a conversation's rows is the whole conversation's, unless
     # some conversation has two different ones.
     listed = (x for c in source.conversations() for x in _by_turn(c).items())
@@ -124,10 +133,10 @@ def classes(found: Sequence[Value], column: NamedColumn) -> tuple[str, list[Any]
     if len(counts) > 2:
         return name, [f"{x:g}" if isinstance(x, float) else x for x in found]
     if len(words) == 2:
-        rarer = min(reversed(words), key=counts.__getitem__)
-        message = "The probe looks for %r, the rarer of %s. A cut such as '%s=%s' chooses."
-        logging.getLogger(__name__).warning(message, rarer, " and ".join(words), name, rarer)
-        return classes(found, NamedColumn(name, "=", rarer))
+        sought = min(reversed(words), key=lambda x: (x in ORDINARY, counts[x]))
+        message = "Of %s, the probe looks for %r. A cut such as '%s=%s' chooses."
+        log.warning(message, " and ".join(words), sought, name, sought)
+        return classes(found, NamedColumn(name, "=", sought))
     return name, [None if x is None else x in numbers[-1:] for x in found]
 
 
@@ -150,6 +159,9 @@ def _fields(conversation: Conversation, turn: int, varied: set[str]) -> dict[str
     outcomes = extra.get("outcomes")
     fields: dict[str, Any] = {"conversation": conversation.id, "id": conversation.id, "turn": turn}
     fields |= {"model": conversation.model, "condition": conversation.condition}
+    if not conversation.is_document:
+        asked = (x.content for x in conversation.messages if x.role == "user" and x.content)
+        fields |= {"task": conversation.task, "prompt": next(asked, None)}
     fields |= extra | (outcomes if isinstance(outcomes, dict) else {})
     lists = {k: x for k, x in fields.items() if isinstance(x, list) and len(x) == replies}
     for name, own in (lists | _by_turn(conversation)).items():

@@ -24,26 +24,33 @@ LENGTH_BANDS = 12
 
 
 def words_alone(examples: Examples, splits: Splits, device: torch.device) -> HeldOut:
-    """TF-IDF of the words. The folds choose whether to add pairs of words, and the prompts."""
+    """TF-IDF of the words. The folds choose whether to add pairs of words, and the context."""
     features = _word_features(examples, device)
     return choose([fit_folds(x, examples.targets, splits)[0] for x in features])
 
 
 def length_alone(examples: Examples, splits: Splits, device: torch.device) -> HeldOut:
-    """The ranks of the length in tokens and in characters, or else bands of them, for a label that
-    is commonest at middling lengths."""
-    ranks = rankdata([examples.lengths, list(map(len, examples.texts))], axis=1).T / len(examples)
+    """The reply's length in tokens and in characters. The folds choose whether to add the length of
+    what came before it, which tells a late turn from an early one."""
+    choices = [[examples.lengths, list(map(len, examples.texts))]]
+    if len(set(before := [x.length for x in examples.contexts])) > 1:
+        choices.append([*choices[0], before])
+    features = (x for lengths in choices for x in _length_features(lengths, device))
+    return choose([fit_folds(x, examples.targets, splits)[0] for x in features])
+
+
+def _length_features(lengths: list[Any], device: torch.device) -> Iterator[Features]:
+    """Their ranks, and then bands of those, for a label that is commonest at middling lengths."""
+    ranks = rankdata(lengths, axis=1).T / len(lengths[0])
     distances = (ranks[..., None] - np.linspace(0, 1, LENGTH_BANDS)) * LENGTH_BANDS
-    bands = np.exp(-(distances**2) / 2).reshape(len(ranks), -1)
-    tensors = (
-        torch.tensor((x - x[0]) / (x.std() or 1), dtype=torch.float32, device=device)
-        for x in (ranks, bands)
-    )
-    return choose([fit_folds(Features.dense(x), examples.targets, splits)[0] for x in tensors])
+    for x in (ranks, np.exp(-(distances**2) / 2).reshape(len(ranks), -1)):
+        scaled = (x - x[0]) / (x.std() or 1)
+        yield Features.dense(torch.tensor(scaled, dtype=torch.float32, device=device))
 
 
 def _word_features(examples: Examples, device: torch.device) -> Iterator[Features]:
-    for longest in (1, 2):
+    prompts, earlier = ([x[n] for x in examples.contexts] for n in (0, 1))
+    for longest, contexts in ((1, [prompts, earlier]), (2, [prompts])):
         counter = TfidfVectorizer(
             token_pattern=WORD,
             ngram_range=(1, longest),
@@ -53,8 +60,8 @@ def _word_features(examples: Examples, device: torch.device) -> Iterator[Feature
             dtype=np.float32,
         )
         choices = [counter.fit_transform(examples.texts)]
-        if examples.prompts and len(set(examples.prompts)) > 1:
-            choices.append(hstack([*choices, counter.fit_transform(examples.prompts)], "csr"))
+        for texts in (x for x in contexts if len(set(x)) > 1):
+            choices.append(hstack([choices[-1], counter.fit_transform(texts)], "csr"))
         for terms in choices:
             scaled = terms * terms.shape[1] ** 0.5  # to the size that the penalties are meant for
             yield Features(_sparse(scaled, device), _sparse(scaled.T.tocsr(), device))

@@ -1,7 +1,7 @@
 """The labelled examples that a probe is fitted to, and the ways in which they are held out."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,19 @@ FEWEST_GROUPS = 3  # one to fit on, one to choose on, and one to test on
 Values: TypeAlias = Sequence[Any] | np.ndarray | pd.Series
 
 
+class Context(NamedTuple):
+    """What came before a reply. Its state has seen all of that, so the baselines may too."""
+
+    prompt: str  # the system prompt, and the user's latest message
+    earlier: str = ""  # each word of all the messages once, if there are more than those
+    length: int = 0  # in characters
+
+
 class Examples:
     """Each example's label, group, text, length in tokens and source. Making them checks them.
 
     Two classes give one direction, which is called `name` if the labels are true and false, and
-    otherwise after the later class. More classes give one direction each. A reply's state
-    has seen its prompt, so the baseline of the words may read the `prompts` too.
+    otherwise after the later class. More classes give one direction each.
     """
 
     def __init__(
@@ -31,10 +38,10 @@ class Examples:
         lengths: Values,
         sources: Values | None = None,
         name: str = "label",
-        prompts: Values | None = None,
+        contexts: Values | None = None,
     ) -> None:
         given = {"groups": groups, "texts": texts, "lengths": lengths, "sources": sources}
-        for what, values in (given | {"prompts": prompts}).items():
+        for what, values in (given | {"contexts": contexts}).items():
             if values is not None and len(values) != len(labels):
                 raise UserError(f"There are {len(labels):,} labels, but {len(values):,} {what}.")
         if not len(labels):
@@ -46,7 +53,7 @@ class Examples:
         )
         self.source_names = [str(x) for x in sources]
         self.texts, self.lengths = list(texts), np.asarray(lengths)
-        self.prompts = None if prompts is None else list(prompts)
+        self.contexts: list[Context] = [] if contexts is None else list(contexts)
         self.targets = self.classes[:, None] == np.arange(len(values))  # [example, K]
         self.fewest_groups = self._count_groups(values, name)
         self.names = [str(x) for x in values]

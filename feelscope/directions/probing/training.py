@@ -11,6 +11,7 @@ from feelscope.device import default_device
 from feelscope.directions.probing.baselines import length_alone, words_alone
 from feelscope.directions.probing.choosing import fit_folds
 from feelscope.directions.probing.examples import Examples, Values, numbered
+from feelscope.directions.probing.measures import means
 from feelscope.directions.probing.scoreboard import LENGTH, WORDS, Scoreboard
 from feelscope.directions.probing.search import Peaks, Search, States
 from feelscope.directions.probing.threshold import set_threshold
@@ -29,6 +30,7 @@ class TrainedProbe:
     found: bool  # whether it beats both chance and length
     beats_words: bool
     scores: np.ndarray  # [example, K]: held-out logits
+    targets: np.ndarray
     baseline_scores: dict[str, np.ndarray]
     fpr: float
     notes: list[str]  # the first is about the threshold
@@ -41,6 +43,9 @@ class TrainedProbe:
         numbers = numbered(range(len(logits)) if groups is None else groups, "group")[0]
         negatives = [(own, numbers) for own in logits.T]
         threshold, note = set_threshold(negatives, self.fpr, "control replies")
+        if threshold is not None:  # The table's recall is at another line, which may be far lower.
+            false, true = (x.mean() for x in means(self.scores > threshold, self.targets))
+            note += f" It flags {true:.0%} of the held-out positives, and {false:.0%} of the rest."
         directions = replace(self.directions, threshold=threshold)
         return replace(self, directions=directions, notes=[note, *self.notes[1:]])
 
@@ -103,6 +108,7 @@ def train_probe(
         board.found,
         board.beats_words,
         nested.logits(examples.targets),
+        examples.targets,
         board.baseline_scores,
         fpr,
         [note, *board.notes()],
