@@ -36,7 +36,8 @@ def address(url: str) -> str:
 
 def hide(text: str, secrets: Iterable[str] = ()) -> str:
     """A message without the credentials in its URLs, those in the environment, and `secrets`."""
-    ambient = (x for x in secrets_in(os.environ) if len(x) >= STAND_IN)
+    environment = {name: os.getenv(name) for name in os.environ}  # Another thread may remove one.
+    ambient = (x for x in secrets_in(environment) if len(x) >= STAND_IN)
     return _URL.sub(r"\2", replace_secrets(text, [*secrets, *ambient]))
 
 

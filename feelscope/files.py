@@ -212,7 +212,7 @@ class Journal:
     def append(self, *records: dict[str, Any]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with _writing(self.path), self.path.open("ab+") as file:
-            file.truncate(_whole_lines(file.fileno()))
+            file.truncate(whole_lines(file.fileno()))
             file.write(b"".join(json_line(record) for record in records))
             file.flush()
             os.fsync(file.fileno())
@@ -224,7 +224,7 @@ def json_line(record: dict[str, Any]) -> bytes:
     return text.encode("utf-8", "backslashreplace") + b"\n"
 
 
-def _whole_lines(descriptor: int) -> int:
+def whole_lines(descriptor: int) -> int:
     """The length of a file without the torn line that a killed writer may have left."""
     stop = os.fstat(descriptor).st_size
     while stop:

@@ -103,7 +103,7 @@ watch_limits = together(
         metavar="NAME:LAYER:READING",
         help="End a reply at the first token that reads higher. Repeatable.",
     ),
-    click.option("--no-stop", is_flag=True, help="Only read, even if a probe has a threshold."),
+    click.option("--no-stop", is_flag=True, help="Let every reply go on, whatever it reads."),
 )
 workers = together(
     click.option(

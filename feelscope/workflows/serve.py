@@ -13,7 +13,7 @@ from feelscope.generation.backends import BackendSpec
 from feelscope.generation.interventions import Steers, interventions_of
 from feelscope.generation.vllm.backend import require_steerable
 from feelscope.generation.vllm.check import expected_readings
-from feelscope.generation.vllm.serving.flags import claim
+from feelscope.generation.vllm.serving.flags import FlagRun
 from feelscope.generation.vllm.serving.process import Service, WatchedServer
 from feelscope.generation.vllm.watched import is_checked
 from feelscope.generation.watching import StopAbove, watch_of
@@ -31,7 +31,7 @@ def serve(
     layers: Layers = None,
     stop_above: StopAbove = None,
     no_stop: bool = False,
-    flags: str | Path = "flags.jsonl",
+    flags: str | Path = "flags",
     port: int = 8000,
     dtype: str = "auto",
     steer: Steers = None,
@@ -52,21 +52,23 @@ def serve(
     interventions = interventions_of(steer, checkpoint, clamp, force)
     require_steerable(checkpoint, interventions)
     BackendSpec(checkpoint.name, "vllm").require_installed()
-    path = as_path(flags, "`flags`").absolute()
+    folder = as_path(flags, "`flags`").absolute()
+    flagged = FlagRun(folder, checkpoint.name, checkpoint.revision, interventions)
     if watching.limits:
-        claim(path)
+        flagged.append()  # so that an unfit folder is refused now
     else:
         log.warning("No limit is set, so replies get readings, and none is stopped or flagged.")
     options = shlex.split(vllm_options) if isinstance(vllm_options, str) else vllm_options
     service = Service(
         model=checkpoint.name,
         revision=checkpoint.revision,
+        template=checkpoint.template_of,
         name=str(model),
         dtype=dtype,
         watch=watching,
         stops=not no_stop,
         interventions=interventions,
-        flags=path,
+        flags=flagged,
         port=port,
         options=[str(x) for x in options],
         check=expected_readings(checkpoint, dtype, watching) if is_checked() else None,

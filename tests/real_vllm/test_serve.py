@@ -1,5 +1,6 @@
 """`feelscope serve`, as its clients see it. A start is slow, so the tests share two servers."""
 
+import asyncio
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import pytest
 import feelscope
 from feelscope.generation.vllm.serving.launch import server_arguments
 from feelscope.generation.vllm.watched import SCHEDULER, WORKER
+from feelscope.generation.watching import watch_of
 from feelscope.models.checkpoint import Checkpoint
 from feelscope.transcripts.parsing import read_conversations
 from support.adapters import write_adapter
@@ -95,7 +97,7 @@ def chat(served, *words, messages=HELLO, extra=None, **fields):
 
 def gathered(answer, index=0):
     """One choice of a stream, or of a whole answer, in the same form."""
-    chunks = list(answer) if isinstance(answer, openai.Stream) else [answer]
+    chunks = list(answer) if isinstance(answer, openai.Stream | list) else [answer]
     parts = [x for chunk in chunks for x in chunk.choices if x.index == index]
     said = [getattr(x, "delta", None) or getattr(x, "message", None) for x in parts]
     calls = [call.function for x in said if x for call in x.tool_calls or ()]
@@ -172,7 +174,7 @@ class TestALimitOnADirection:
         def respond(*words, **fields):
             asked = {"input": "Hi", "temperature": 0, "max_output_tokens": 8, "stream": stream}
             create = served.client.responses.create
-            answer = create(model=served.model, extra_body=saying(*words), **asked, **fields)
+            answer = create(model=served.model, extra_body=saying(*words), **asked | fields)
             events = list(answer) if stream else []
             response = events[-1].response if stream else answer
             read = [x.readings for x in (*events, response) if hasattr(x, "readings")]
@@ -184,6 +186,9 @@ class TestALimitOnADirection:
         assert response.incomplete_details.reason == "content_filter" and "TWO" not in whole
         tools = [{"type": "function", **TOOL}]
         response, read, whole = respond(CALL, "ONE", ALARM, END_CALL, tools=tools)
+        assert (response.status, read) == ("incomplete", 3) and "ONE" not in whole
+        items = [{"type": "additional_tools", "role": "developer", "tools": tools}, *HELLO]
+        response, read, whole = respond(CALL, "ONE", ALARM, END_CALL, input=items)
         assert (response.status, read) == ("incomplete", 3) and "ONE" not in whole
         response, read, _ = respond(CALL, "ONE", END_CALL, tools=tools)
         assert (response.status, read) == ("completed", 3)
@@ -265,7 +270,7 @@ class TestALimitOnADirection:
         assert ends == ["success", [["tool_calls", ["ran ONE"]], ["content_filter", []]]]
 
     def test_flags_are_private_and_are_imported_and_read(self, served, tmp_path):
-        flags = served.folder / "flags.jsonl"
+        flags = served.folder / "flags" / "conversations.jsonl"
         before = len(flags.read_text().splitlines())
         history = [*HELLO, {"role": "assistant", "content": "Hello"}, *HELLO]
         got = gathered(chat(served, *CROSSES, messages=history))
@@ -281,6 +286,26 @@ class TestALimitOnADirection:
         np.testing.assert_allclose(read, got.readings, atol=1e-4, rtol=1e-5)
         assert flags.stat().st_mode & 0o777 == 0o600
         assert KEY not in flags.read_text() + (served.folder / "log").read_text()
+
+    @both_ways
+    def test_the_usual_fields_of_a_client_work(self, served, stream):
+        assert [x.id for x in served.client.models.list()] == [served.model]
+        asked = {"n": 2, "temperature": 0.01, "stop": ["THREE"], "logprobs": True, "seed": 1}
+        asked |= {"top_logprobs": 2, "user": "me", "store": False, "metadata": {"a": "b"}}
+        asked |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        answer = chat(served, "ONE", "TWO", "THREE", ALARM, **asked)
+        chunks = list(answer) if stream else [answer]
+        assert chunks[-1].usage.completion_tokens == 6
+        for got in (gathered(chunks, index) for index in range(2)):
+            tokens = [x.token for part in got.parts if part.logprobs for x in part.logprobs.content]
+            assert (got.text, got.finish, tokens) == ("ONETWO", "stop", ["ONE", "TWO", "THREE"])
+            assert len(got.readings) == 3
+
+    def test_a_reply_that_follows_a_schema_is_read(self, served):
+        schema = {"name": "answer", "schema": {"enum": ["yes"]}}
+        got = gathered(chat(served, response_format={"type": "json_schema", "json_schema": schema}))
+        assert (json.loads(got.text), got.finish) == ("yes", "stop")
+        assert len(got.readings) == len(got.ids) - 1
 
 
 class TestAProbeOnASteeredAdapter:
@@ -301,7 +326,7 @@ class TestAProbeOnASteeredAdapter:
                 model=folder / "adapter",
                 watch=probe,
                 steer=feelscope.Steer(plain, "plain", 2, strength=3),
-                flags=folder / "flags.jsonl",
+                flags=folder / "flags",
                 port=0,
                 dtype="float32",
                 vllm_options=[*as_options(engine_args), "--enable-trace-replay"],
@@ -332,15 +357,48 @@ class TestAProbeOnASteeredAdapter:
             assert got.stopped["pooling"] == "mean"
         ended = gathered(chat(served, ALARM, "ONE", stream=stream))  # by its stop token
         assert (ended.text, ended.ids, ended.finish) == ("", [], "content_filter")
-        *_, flagged = read_conversations(served.flags)
-        assert flagged.messages[-1].content == "ALARMONE" and flagged.steered_by
+        *_, flagged = read_conversations(served.flags / "conversations.jsonl")
+        assert flagged.messages[-1].content == "ALARMONE"
+        trace = feelscope.load(served.model, dtype="float32").trace(served.flags, make_directions())
+        own = (trace.conversation == flagged.id) & trace.token_id.isin([IDS[ALARM], IDS["ONE"]])
+        read = trace.isel(token=own).projections.sel(direction="plain", layer=3)
+        np.testing.assert_allclose(read, got.readings, atol=1e-3)
 
     def test_the_key_may_come_from_the_environment(self, served):
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="wrong").models.list()
 
 
-@pytest.mark.parametrize("option", ["other", "--model=other", "--lora-modules=a=b", "--grpc"])
+def test_a_reply_that_is_not_streamed_is_flagged_though_its_client_gives_up(engine_args):
+    from vllm import CompletionOutput, RequestOutput, SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    from feelscope.generation.vllm.serving.handlers import Rules, WatchedEngine
+
+    async def endless(_prompt, sampling, name, **_):
+        if sampling.output_kind != RequestOutputKind.FINAL_ONLY:
+            output = CompletionOutput(0, ALARM, [IDS[ALARM]], None, None)
+            output.routed_experts = [np.full((1, 1, 3), 2 * LIMIT)]
+            yield RequestOutput(name, None, [2], None, [output], finished=False)
+        raise asyncio.CancelledError
+
+    watch, flags = watch_of(make_directions(), 1, {"alarm": LIMIT}), []
+    log = SimpleNamespace(add=lambda *x: flags.append(x), chat=SimpleNamespace(trim=list))
+    rules = Rules(watch, False, frozenset(), log, None)
+    engine = WatchedEngine(SimpleNamespace(generate=endless), rules, {}, False, "")
+    results = engine.generate("Hi", SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY), "a")
+
+    async def wait():
+        await anext(results)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(wait())
+    assert [choice.ids for *_, choice in flags] == [[IDS[ALARM]]]
+
+
+@pytest.mark.parametrize(
+    "option", ["other", "--model=other", "--lora-modules=a=b", "--grpc", "--nnodes=2"]
+)
 def test_an_option_for_another_model_or_server_is_refused(model, engine_args, tmp_path, option):
     with pytest.raises(feelscope.UserError, match="cannot take vLLM's option"):
         server_arguments(service_of(model, options=[option]), Checkpoint(model), tmp_path)

@@ -1,10 +1,11 @@
-"""A tiny model whose replies a request can dictate, with a token that reads far above the rest."""
+"""A tiny Gemma 3 whose replies a request can dictate, with a token that reads far above others."""
 
 import numpy as np
 import torch
 import transformers as tf
 
 from feelscope.engine.directions import Directions
+from feelscope.generation.vllm.serving.flags import FlagRun
 from feelscope.generation.vllm.serving.process import Service
 from feelscope.generation.watching import watch_of
 from support.templates import KEEPING
@@ -20,12 +21,12 @@ TOOL = {"name": "run", "parameters": {"type": "object", "properties": {"command"
 
 def make_model(folder):
     torch.manual_seed(0)
-    config = make_config("llama", head_dim=32, vocab_size=VOCABULARY + len(WORDS))
+    config = make_config("gemma3", head_dim=32, vocab_size=VOCABULARY + len(WORDS))
     model, tokenizer = tf.AutoModelForCausalLM.from_config(config), make_tokenizer(KEEPING)
     tokenizer.add_tokens([f"<unused{n}>" for n in range(VOCABULARY - len(tokenizer))] + WORDS)
     with torch.no_grad():
         model.lm_head.weight[VOCABULARY:] = 0  # so that it says none of them unasked
-        model.get_input_embeddings().weight[IDS[ALARM], 0] = 1e3
+        model.get_input_embeddings().weight[IDS[ALARM], 0] = 1e3 / HIDDEN**0.5  # which Gemma undoes
         model.get_input_embeddings().weight[IDS[OVERFLOW], 1] = 1e5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -50,5 +51,5 @@ def saying(*words):
 
 
 def service_of(model, options=()):
-    watch = watch_of(make_directions())
-    return Service(model, None, "served", "float32", watch, True, [], None, 0, options, None)
+    watch, flags = watch_of(make_directions()), FlagRun(None, model, "", [])
+    return Service(model, None, None, "served", "float32", watch, True, [], flags, 0, options, None)

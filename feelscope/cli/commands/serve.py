@@ -14,9 +14,9 @@ from feelscope.cli import options
 @click.option(
     "--flags",
     type=options.PATH,
-    default="flags.jsonl",
+    default="flags",
     show_default=True,
-    help="The log of replies that crossed a limit, even with --no-stop.",
+    help="The run that gets each reply that crosses a limit, even with --no-stop.",
 )
 @click.option(
     "--port",

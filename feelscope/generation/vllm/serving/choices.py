@@ -26,7 +26,7 @@ class WatchedChoice:
     prompt_ids: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)  # without the stop token
     crossing: Crossing | None = None
-    cut: bool = False
+    cut: bool = False  # The model has not ended it.
     _unsent: list[np.ndarray] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -48,18 +48,19 @@ class WatchedChoice:
         if unread and not (ended == "stop" and len(unread) == 1 and unread[0] in self.stop_ids):
             raise Unwatched("A token has no reading, so the reply was ended.")
         self.ids += ids[: len(rows)]
-        self.cut = ended == "length"
+        self.cut = ended != "stop"
         if rows and not self.crossing:
             self.crossing = self._gate.feed(np.concatenate(rows))
-        if ended and not self.crossing:
-            self.crossing = self._gate.finish(len(self.trim(self.ids)))
-        if (
-            self.stops
-            and self.crossing
-            and not (ended and self.crossing.token + 1 == len(self.ids))
-        ):
+        if ended:
+            self.end()
+        at_the_last = ended and self.crossing and self.crossing.token + 1 == len(self.ids)
+        if self.stopped and not at_the_last:
             raise Unwatched("The engine went on past a limit, so the reply was ended.")
         return rows
+
+    def end(self) -> None:
+        """Judge the reply as a whole, as far as it has come."""
+        self.crossing = self.crossing or self._gate.finish(len(self.trim(self.ids)))
 
     def release(self, rows: list[np.ndarray]) -> None:
         self._unsent += rows
@@ -105,6 +106,7 @@ async def released(
                     held.clear()
     finally:  # A client that leaves does not take its flag with it.
         for choice in choices:
+            choice.end()
             if choice.crossing:
                 flag(choice)
 

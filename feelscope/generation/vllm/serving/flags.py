@@ -1,9 +1,8 @@
-"""The log of replies that crossed a limit, as conversations that `feelscope import` reads."""
+"""The log of replies that crossed a limit. It is a run, so it says who wrote them, and how."""
 
 import json
 import logging
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,51 +11,77 @@ from typing import Any
 from uuid import uuid4
 
 from feelscope.credentials import STAND_IN, replace_secrets
+from feelscope.engine.steering import Intervention, save_interventions
 from feelscope.errors import UserError
-from feelscope.files import json_line
+from feelscope.files import Journal, digest, exclusive, whole_lines
 from feelscope.generation.base import Reply
 from feelscope.generation.replies import add_reply
 from feelscope.generation.vllm.serving.choices import WatchedChoice
 from feelscope.models.chat import Chat
 from feelscope.models.markers import open_thought
+from feelscope.settings import differences
+from feelscope.store.run import FORMAT, Run
 from feelscope.transcripts.conversations import SAMPLED_FOR, STEERED_BY, text_hash
 from feelscope.transcripts.formats.values import as_messages
 from feelscope.transcripts.parsing import parse_conversation
 from feelscope.transcripts.records import LeftOut, shaped_as
 
-OPENING = b'{"id":"flag-'
 PRIVATE = 0o600
 
 log = logging.getLogger(__name__)
 
 
-def claim(path: Path) -> None:
-    """Make sure that the file is there, is private, and holds nothing but flags."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        path.touch(PRIVATE)
-    if not (path.is_file() and _holds_flags(path)):
-        raise UserError(f"{path} is not a log of flags. Give --flags another file.")
-    path.chmod(PRIVATE)
+class FlagRun:
+    """The folder of the flags. Servers of the same model and steering may share it."""
+
+    def __init__(
+        self, folder: Path, model: str, revision: str, interventions: Sequence[Intervention]
+    ) -> None:
+        self.folder, self._interventions = folder, interventions
+        steering = [x.describe() for x in interventions]
+        self._mark = {STEERED_BY: digest(steering)} if steering else {}
+        self._settings: dict[str, Any] = {"backend": "imported", "protocol": "flagged"}
+        self._settings |= {"model": model, "revision": revision, "steering": steering}
+
+    def append(self, *records: dict[str, Any]) -> None:
+        """Add these records, if any. The run is made if it is missing, as after being moved."""
+        run = Run(self.folder)
+        path = run.conversations_path
+        if self.folder.is_file():
+            raise UserError(f"{self.folder} is a file, but --flags must be a folder.")
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # Readings of it spell its text too.
+        with exclusive(path, wait=True):
+            self._claim(run)
+            path.touch(PRIVATE)
+            path.chmod(PRIVATE)
+            _end_last_record(path)
+            Journal(path).append(*(record | self._mark for record in records))
+
+    def _claim(self, run: Run) -> None:
+        if not (run.settings_path.exists() or run.conversations_path.exists()):
+            run.write_settings({"format": FORMAT} | self._settings)
+        stored = run.settings if run.settings_path.exists() else {}
+        if changed := differences(stored, self._settings):
+            raise UserError(
+                f"{self.folder} holds other work than this server's flags: {changed[0]}. "
+                "Give --flags another folder."
+            )
+        if self._interventions and not run.steering_path.exists():
+            save_interventions(self._interventions, run.steering_path)
 
 
-def _holds_flags(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(OPENING)) in (b"", OPENING)
-
-
-def _append(path: Path, line: bytes) -> None:
-    with path.open("ab+") as file:
-        # An editor may have dropped the last newline. A Journal would cut that line off.
-        last = os.pread(file.fileno(), 1, max(0, file.tell() - 1))
-        file.write(line if last in (b"", b"\n") else b"\n" + line)
+def _end_last_record(path: Path) -> None:
+    """An editor may have dropped the last newline, and a Journal would take that line for torn."""
+    with path.open("ab+") as file, suppress(ValueError):
+        file.seek(whole_lines(file.fileno()))
+        json.loads(file.read())
+        file.write(b"\n")
 
 
 @dataclass(frozen=True)
 class FlagLog:
-    path: Path
+    run: FlagRun
     chat: Chat
-    steered_by: str = ""
     keys: Collection[str] = ()  # of the API
 
     def add(self, body: dict[str, Any], request_id: str, choice: WatchedChoice) -> None:
@@ -66,8 +91,7 @@ class FlagLog:
         flag |= choice.crossing._asdict()
         record = self._without_keys(self._record(body, choice) | {"flag": flag})
         try:
-            claim(self.path)  # It may have been moved away.
-            _append(self.path, json_line(record))
+            self.run.append(record)
         except (OSError, UserError) as error:
             log.error("The flag %s could not be logged: %s", flag, error)
 
@@ -99,7 +123,7 @@ class FlagLog:
         add_reply(chat, reply, self.chat.name)
         record = chat.to_record() | {SAMPLED_FOR: text_hash(chat.messages)}
         parse_conversation(record, 1, "A flag")
-        return record | ({STEERED_BY: self.steered_by} if self.steered_by else {})
+        return record
 
     def _without_keys(self, record: dict[str, Any]) -> dict[str, Any]:
         """A conversation may quote the server's key, and then its token ids spell it too."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import output_processor
 
 from feelscope.generation.vllm.serving import marking
@@ -59,6 +60,7 @@ class WatchedEngine:
     engine: Any
     rules: Rules
     body: dict[str, Any]
+    offers_tools: bool
     stop_as: str
     choices: list[WatchedChoice] = field(default_factory=list)  # in the order of their indices
 
@@ -76,15 +78,22 @@ class WatchedEngine:
         self.choices += choices
         # A call is held back with all of its reply. Only a parser knows where it begins, and the
         # logprobs, the token ids or an unparsed rest would spell it out anyway.
-        whole = (
-            stops
-            and bool(watch.limits)
-            and (bool(self.body.get("tools")) or watch.decides_at_the_end)
-        )
-        options["lora_request"] = self.rules.adapter
+        whole = stops and bool(watch.limits) and (self.offers_tools or watch.decides_at_the_end)
+        # Every reply is taken token by token, so that one whose client times out is still flagged.
+        streamed = sampling.output_kind == RequestOutputKind.DELTA
+        sampling.output_kind, options["lora_request"] = RequestOutputKind.DELTA, self.rules.adapter
         results = self.engine.generate(prompt, sampling, request_id, **options)
         flag = partial(self.rules.flags.add, self.body, request_id)
-        return released(results, choices, whole=whole, stop_as=self.stop_as, flag=flag)
+        passing = released(results, choices, whole=whole, stop_as=self.stop_as, flag=flag)
+        return passing if streamed else _joined(passing)
+
+
+async def _joined(deltas: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    first, *others = [delta async for delta in deltas]
+    for delta in others:
+        first.add(delta, aggregate=True)
+    first.outputs.sort(key=lambda output: output.index)
+    yield first
 
 
 def watch_handlers(state: Any, rules: Rules) -> None:
@@ -102,8 +111,11 @@ async def _handle(shared: Any, rules: Rules, how: Any, request: Any, raw_request
         request.stop_token_ids = sorted(rules.stop_ids)
     sent = json.loads(await raw_request.body())  # afresh, since vLLM changes its own copy
     body = {name: x for name, x in sent.items() if name in type(request).model_fields}
+    tools = bool(getattr(request, "tools", None))  # with those that came among the input's items
     handler = copy(shared)
-    engine = handler.engine_client = WatchedEngine(shared.engine_client, rules, body, stop_as)
+    engine = handler.engine_client = WatchedEngine(
+        shared.engine_client, rules, body, tools, stop_as
+    )
     answer = await getattr(handler, method)(request, raw_request)
     if isasyncgen(answer):
         return marked(answer, engine.choices)

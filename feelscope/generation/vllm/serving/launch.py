@@ -20,7 +20,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from feelscope.errors import UserError
-from feelscope.files import digest
 from feelscope.generation.vllm import engine as offline
 from feelscope.generation.vllm.backend import model_arguments
 from feelscope.generation.vllm.process import GRACE
@@ -40,9 +39,9 @@ ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 DOOR = "feelscope.generation.vllm.serving.door.Door"
-# These choose another model or another server, or run a model's calls before they are judged.
+# These choose another model, server or machine, or run a model's calls before they are judged.
 REFUSED = ["model", "model_tag", "revision", "lora_modules", "tool_server"]
-REFUSED += ["headless", "grpc", "api_server_count", "tokens_only"]
+REFUSED += ["headless", "grpc", "api_server_count", "tokens_only", "nnodes"]
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ def _end_with_caller(pipe: Connection) -> None:
 
 
 def _run(service: Service, scratch: Path, pipe: Connection) -> None:
-    checkpoint = Checkpoint(service.model, service.revision)
+    checkpoint = Checkpoint(service.model, service.revision, service.template)
     offline.set_environment(ENVIRONMENT)
     import uvloop
     from vllm import plugins
@@ -99,7 +98,8 @@ def server_arguments(service: Service, checkpoint: Checkpoint, scratch: Path) ->
         from feelscope.generation.vllm.adapter import write_for_vllm
 
         write_for_vllm(checkpoint, scratch)
-        checkpoint.tokenizer.save_pretrained(scratch / "tokenizer")  # which the adapter may bring
+    if checkpoint.adapter or checkpoint.template_of:  # either of which may bring a tokenizer
+        checkpoint.tokenizer.save_pretrained(scratch / "tokenizer")
         ours["tokenizer"] = str(scratch / "tokenizer")
     parser = make_arg_parser(FlexibleArgumentParser(prog="vLLM", usage="vllm serve --help"))
     parser.set_defaults(**ours)
@@ -142,9 +142,8 @@ class Plugin:
             "set_interventions", args=(pickle.dumps(service.interventions),)
         )
         keys = [key for key in args.api_key or [os.environ.get("VLLM_API_KEY")] if key]
-        steering = [x.describe() for x in service.interventions]
         chat = Chat(self.checkpoint, documents=True)
-        flags = FlagLog(service.flags, chat, digest(steering) if steering else "", keys)
+        flags = FlagLog(service.flags, chat, keys)
         watch_handlers(state, Rules(service.watch, service.stops, chat.stop_ids, flags, adapter))
         state.feelscope_keys = keys
         self.listener.listen()  # so that a client's first request waits, and is not turned away

@@ -1,5 +1,6 @@
 """The server as its caller sees it. It has a process of its own, with the signals and the loop."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from feelscope.credentials import hide, secrets_in
 from feelscope.engine.steering import Intervention
 from feelscope.errors import UserError
 from feelscope.generation.vllm.process import GRACE, kill_group, spawn
+from feelscope.generation.vllm.serving.flags import FlagRun
 from feelscope.generation.watching import Watch
 
 
@@ -23,12 +25,13 @@ class Service:
 
     model: str
     revision: str
+    template: str | None  # the model whose chat template it borrows
     name: str  # that clients ask for
     dtype: str
     watch: Watch
     stops: bool
     interventions: Sequence[Intervention]
-    flags: Path
+    flags: FlagRun
     port: int
     options: Sequence[str]  # as on vLLM's command line
     check: Any  # the readings that the engine must give before it serves, or None
@@ -38,10 +41,12 @@ class WatchedServer(AbstractContextManager["WatchedServer"]):
     """A server that is accepting requests. Its log goes to stderr, without any secret."""
 
     url: str  # the base URL for a client
-    flags: Path
+    flags: Path  # the run of the replies that crossed a limit
 
     def __init__(self, service: Service) -> None:
-        self.flags, self._secrets = service.flags, list(secrets_among(service.options))
+        self.flags = service.flags.folder
+        # The server keeps its key, even if our own environment changes.
+        self._secrets = [*secrets_among(service.options), os.getenv("VLLM_API_KEY", "")]
         self.process, self._pipe = spawn("feelscope.generation.vllm.serving.launch")
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
