@@ -111,7 +111,9 @@ def commands(group=main, path="feelscope"):
 
 @pytest.mark.parametrize(("command", "path"), list(commands()))
 def test_every_help_has_an_example(command, path):
-    assert f"  {path} " in command.get_help(click.Context(command)).partition("Example")[2]
+    # click keeps the help option that it first makes, so other settings would reach later tests.
+    context = click.Context(command, **main.context_settings)
+    assert f"  {path} " in command.get_help(context).partition("Example")[2]
 
 
 @pytest.mark.parametrize("name", feelscope.__all__)
