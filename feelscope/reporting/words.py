@@ -14,6 +14,7 @@ _PARTS = {
     "reply": "its reply",
     "thought": "its thought",
     "call": "its tool calls",
+    "written": "all that it wrote",
     "user": "the user's message",
     "result": "the tools' results",
 }

@@ -58,6 +58,8 @@ def score_probe(
     found, out = _as_asked(directions_of(probe), layer, pooling, threshold), as_path(out, "`out`")
     if out.suffix.lower() != ".csv":
         raise UserError(f"--out must end in .csv, not {out.name!r}.")
+    if isinstance(probe, str | Path) and out.resolve() == Path(f"{probe}.csv").resolve():
+        raise UserError(f"{out} is the name of the probe's own table. Choose another --out.")
     scanned, kind = source_of(source), f"scores-{out.name}"
     require_drawable(out.parent, kind, [out.name])
     reader = ReaderOnDemand(options, [scanned], found.metadata)

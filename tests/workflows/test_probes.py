@@ -189,6 +189,18 @@ def test_a_probe_is_taken_wherever_directions_are(probe, reader, tmp_path):
     assert "SDs of neutral text" not in page and '"where":"just before' not in page
 
 
+def test_a_report_tests_a_probe_on_all_that_was_written(probe, reader, tmp_path):
+    rng = random.Random(0)
+    turns = [[x for _ in range(3) for x in ("wrong", text(rng, 4))] for _ in range(24)]
+    ratings = [[{"turn": n, "rating": rng.randrange(8)} for n in (1, 2, 3)] for _ in turns]
+    records = [chat(f"c{n}", *x, scores=ratings[n]) for n, x in enumerate(turns)]
+    run = feelscope.import_run(write_lines(tmp_path / "a.jsonl", records), tmp_path / "run")
+    feelscope.project(run, probe, model=reader, at="written_mean,written_end")
+    feelscope.report(run, out=tmp_path / "report")
+    assert "averaged over all that it wrote" in (tmp_path / "report/index.html").read_text("utf-8")
+    assert pd.read_csv(tmp_path / "report" / "findings.csv").position.eq("written_mean").any()
+
+
 def test_thoughts_and_calls_are_read_with_the_speech(reader, tmp_path):
     model = shutil.copytree(str(reader), tmp_path / "model")
     (model / "chat_template.jinja").write_text(KEEPING)
@@ -249,6 +261,8 @@ def test_nothing_of_anybody_elses_is_replaced(probe, reader, tiny, tmp_path):
     assert mine.read_text() == "mine" and not out.exists()
     mine.unlink()
     probe.save(out)
+    with pytest.raises(feelscope.UserError, match="the probe's own table"):
+        feelscope.score_probe(out, source, out=mine, model=reader)
     with pytest.raises(feelscope.UserError, match="made with other settings"):
         feelscope.train_probe(source, "odd", **how)
     with pytest.raises(feelscope.UserError, match="is no directions file"):

@@ -111,7 +111,7 @@ def _lengths(rows: Observations) -> list[np.ndarray]:
     long thought, the total says little of either.
     """
     (position,) = rows.positions
-    parts = {position.partition("_")[0]} - {"prompt", "reply"}
+    parts = {position.partition("_")[0]} - {"prompt", "reply", "written"}
     if rows.length_of("thought").any() or rows.length_of("call").any():
         parts.add("reply")
     return [rows.reply_tokens, *map(rows.length_of, sorted(parts))]
