@@ -79,6 +79,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     ),
     "narrow-gemma-4-moe": GEMMA4 | MOE | NARROW_MOE,
     "smollm2-135m": SMOLLM2 | _sizes(30, 576, 1536, 9, 3, 64),
+    # For vLLM on a CPU, which takes no smaller head, and is slow to sample from many tokens.
+    "small-gemma-3": GEMMA3 | _sizes(12, 512, 2048, 4, 2, 64) | {"vocab_size": 1024},
     "tiny-gemma-3": GEMMA3 | TINY,
     "tiny-gemma-4": TINY_GEMMA4,
     "tiny-gemma-4-moe": TINY_GEMMA4 | TINY_MOE,
