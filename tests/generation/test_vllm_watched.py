@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from feelscope.errors import UserError
 from feelscope.generation.vllm import watched
@@ -15,6 +17,7 @@ from feelscope.generation.watching import Watch
 from feelscope.models.checkpoint import Checkpoint
 from support.generation import DIRECTIONS
 from support.reference import reference_model, reference_states
+from support.tiny import make_checkpoint
 
 WATCH = Watch(DIRECTIONS, [0, 2])
 
@@ -57,12 +60,32 @@ def check_and_truth(tiny):
     return check, np.einsum("lth,lkh->tlk", centred, DIRECTIONS.directions)[:, WATCH.layers]
 
 
-def verify(check, truth, fault):
+def verify(check, truth, fault, dtype=torch.float32, weights=None, cache="auto"):
     outputs = (
         SimpleNamespace(token_ids=check.answer[x], routed_experts=fault(truth[x]), stop_reason=None)
         for x in PARTS
     )
-    check.verify(list(outputs))
+    model = SimpleNamespace(dtype=dtype, quantization=weights)
+    config = SimpleNamespace(model_config=model, cache_config=SimpleNamespace(cache_dtype=cache))
+    check.verify(list(outputs), config)
+
+
+@pytest.mark.parametrize("own", [{"dtype": torch.bfloat16}, {"weights": "fp8"}, {"cache": "fp8"}])
+def test_the_tolerance_follows_vllms_own_options(check_and_truth, own):
+    check, truth = check_and_truth
+    check = replace(check, dtype="float32", expected=truth)
+    error = 0.2 * truth.std(axis=0)
+    verify(check, truth, lambda x: x + error, **own)
+    with pytest.raises(UserError, match="fail their check"):
+        verify(check, truth, lambda x: x + error)
+    with pytest.raises(UserError, match="fail their check"):
+        verify(check, truth, lambda x: np.roll(x, 1, axis=0), **own)
+
+
+def test_a_model_with_no_chat_template_can_be_checked(tmp_path):
+    folder = make_checkpoint(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    assert expected_readings(Checkpoint(folder), "float32", WATCH).expected.shape == (29, 2, 2)
 
 
 @pytest.mark.parametrize(

@@ -202,7 +202,7 @@ class TestOneEngine(Crowd):
     def test_the_check_catches_a_graph_that_replays_wrongly(self, backend, monkeypatch):
         backend.steer([])
         check = expected_readings(backend.checkpoint, "float32", EVERY_LAYER)
-        check = replace(check, tolerance=0.5)  # that of bfloat16
+        check = replace(check, dtype="bfloat16")  # for its wider tolerance
         block = blocks_of(backend)[2]
         with monkeypatch.context() as patch:  # The rows are those of the step that was captured.
             patch.setattr(block, "feelscope_starts", torch.ones_like(block.feelscope_starts))

@@ -50,7 +50,7 @@ class VllmEngine:
             self._add(number, ids, sampling)
         while len(ended) < len(requests):
             ended |= {int(x.request_id): x.outputs[0] for x in self.engine.step() if x.finished}
-        check.verify([ended[number] for number in sorted(ended)])
+        check.verify([ended[number] for number in sorted(ended)], self.engine.vllm_config)
 
     def start(self, request: Continuation) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

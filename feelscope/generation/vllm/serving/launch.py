@@ -163,7 +163,8 @@ class Plugin:
 
         check = self.service.check
         requests = enumerate(check.requests(self.key))
-        check.verify(await asyncio.gather(*(written(n, *request) for n, request in requests)))
+        outputs = await asyncio.gather(*(written(n, *request) for n, request in requests))
+        check.verify(outputs, engine.vllm_config)
         if not await engine.reset_prefix_cache(reset_running_requests=True):  # It was unsteered.
             raise RuntimeError("it could not clear its prefix cache")
 
