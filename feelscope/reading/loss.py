@@ -68,7 +68,7 @@ def _records(
     tokeniser = Tokeniser(Chat(checkpoint), checkpoint.context)
     for _, block in source.blocks(range(len(source.digests))):
         # Traced, so that no turn stops short of all that the model wrote.
-        rows, spans, _ = tokenise(block, tokeniser, source.models, traced=True)
+        rows, spans, *_ = tokenise(block, tokeniser, source.models, traced=True)
         chosen = [
             (row, span)
             for row, span in zip(rows, spans, strict=True)

@@ -33,7 +33,7 @@ from feelscope.models.chat import Chat
 from feelscope.reading.outputs import Output, at_positions, require_finite
 from feelscope.reading.source import Block
 from feelscope.reading.tokenising import tokenise
-from feelscope.store.blocks import BlockStore, Result, RowLabels, state_name
+from feelscope.store.blocks import MARKED, BlockStore, Result, RowLabels, state_name
 from feelscope.transcripts.turns import Tokeniser
 
 
@@ -60,6 +60,7 @@ class Prepared(NamedTuple):
     spans: list[Span]
     packs: list[Pack]
     labels: Callable[[], dict[str, np.ndarray]]  # of the traced tokens
+    marked: list[int]
 
     @property
     def tokens(self) -> int:
@@ -106,8 +107,9 @@ class Projector:
 
     def prepare(self, task: BlockTask) -> Prepared:
         traced = any(output.kind == "tokens" for output in task.outputs)
-        rows, spans, labels = tokenise(task.block, self.tokeniser, task.own, task.positions, traced)
-        return Prepared(task, rows, spans, self._pack(spans), labels)
+        found = tokenise(task.block, self.tokeniser, task.own, task.positions, traced)
+        packs = self._pack(found.spans)
+        return Prepared(task, found.rows, found.spans, packs, found.labels, found.marked)
 
     def has_room(self, blocks: list[Prepared]) -> bool:
         """Whether another block should share these ones' sweep over streamed weights."""
@@ -133,7 +135,7 @@ class Projector:
         return until_it_fits(work, prepared, self._smaller_packs)
 
     def _launch(self, prepared: Prepared, on_tokens: Callable[[float], None]) -> Callable[[], Done]:
-        task, rows, spans, packs, make_labels = prepared
+        task, rows, spans, packs, make_labels, marked = prepared
         self.tiling.follow(task.tiles)
         taps = [self._tap(output, spans) for output in task.outputs]
         steering = [intervention.to(self._model.device) for intervention in task.interventions]
@@ -150,6 +152,9 @@ class Projector:
                 else at_positions(result, task.positions, output)
                 for output, result in zip(task.outputs, results, strict=True)
             ]
+            for output, result in zip(task.outputs, finished, strict=True):
+                if marked and output.kind == "states":
+                    result.arrays[MARKED] = np.array(marked, np.int64)
             rejected = (row.conversation for row in rows if row.status == "rejected")
             reasons = {name: self.tokeniser.rejections[name] for name in rejected}
             return Done(finished, prepared.tokens, reasons)

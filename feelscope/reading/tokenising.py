@@ -22,6 +22,7 @@ class Tokenised(NamedTuple):
     # Of the traced tokens, as a block file stores them. Spelling each token is slow, so it is left
     # until the device has its work.
     labels: Callable[[], dict[str, np.ndarray]]
+    marked: list[int]  # the rows that only speak, but in which the template puts markup
 
 
 def tokenise(
@@ -34,10 +35,12 @@ def tokenise(
     """Tokenise a block. `own` has the names by which conversations know this reader."""
     wanted = [Wanted(x, list(block.exchanges_of(x)), x.model in own) for x in block.conversations]
     turns = tokeniser.turns(wanted, whole=traced or needs_prompt(positions), lenient=True)
-    rows, spans, kinds = [], [], [np.empty(0, np.uint8)]
+    rows, spans, marked, kinds = list[RowLabels](), [], [], [np.empty(0, np.uint8)]
     for conversation, exchanges, _ in wanted:
         marks = fingerprints(conversation)
         for exchange, turn in zip(exchanges, turns, strict=False):
+            if exchange.message and exchange.message.plain and _has_markup(turn, tokeniser):
+                marked.append(len(rows))
             rows.append(row_labels(conversation, exchange, turn, tokeniser.context, marks))
             at = [x for x in positions if x != "prompt_end" or not conversation.is_document]
             groups = {name: tokens_at(name, turn.segments, len(turn.prompt)) for name in at}
@@ -45,7 +48,17 @@ def tokenise(
             spans.append(_span(turn, [groups.get(x) for x in positions], first, tokeniser.context))
             if traced:
                 kinds.append(kinds_of(turn.segments, spans[-1].traced, len(spans[-1].sequence)))
-    return Tokenised(rows, spans, partial(_labels, spans, kinds, tokeniser) if traced else dict)
+    labels = partial(_labels, spans, kinds, tokeniser) if traced else dict
+    return Tokenised(rows, spans, labels, marked)
+
+
+def _has_markup(turn: Turn, tokeniser: Tokeniser) -> bool:
+    """Whether anything but space was written around what was said."""
+    start = len(turn.prompt)
+    said = [x for x in turn.segments if x.kind == "reply" and x.stop > start]
+    first, last = (max(0, said[0].start - start), said[-1].stop - start) if said else (0, 0)
+    around = [*turn.written[:first], *turn.written[last:]]
+    return bool(around and tokeniser.chat.decode(around).strip())
 
 
 def row_labels(

@@ -14,7 +14,7 @@ from feelscope.engine.pooling import LAST, MEAN
 from feelscope.errors import UserError
 from feelscope.reading.on_demand import ReaderOnDemand
 from feelscope.reading.source import Source
-from feelscope.store.blocks import BlockStore, RowLabels, state_bytes
+from feelscope.store.blocks import MARKED, BlockStore, RowLabels, state_bytes
 from feelscope.store.states import layer_states, read_kept
 from feelscope.transcripts.positions import WRITTEN
 
@@ -58,10 +58,13 @@ def find_stored(
             if not {f"{part}_{ENDINGS[x]}" for x in poolings} <= set(store.plan.positions):
                 continue
             for block in filter(store.has, blocks):
-                for number, row in enumerate(store.read(block, []).rows):
-                    place = row.conversation, row.turn
+                rows, arrays = store.read(block, [MARKED])
+                for number, row in enumerate(rows):
+                    place, bare = (row.conversation, row.turn), number not in arrays.get(MARKED, ())
                     # A stopped reply may have begun a call, which its message does not show.
-                    fits = part == WRITTEN or (wanted.get(place) and row.status != "stopped")
+                    fits = part == WRITTEN or (
+                        wanted.get(place) and bare and row.status != "stopped"
+                    )
                     if not row.branch and place in wanted and fits:
                         found.setdefault(place, StoredReply(store, block, part, number, row))
     return found

@@ -24,6 +24,7 @@ FORMAT = 3
 PLAN = "plan.json"
 FLOAT = 4  # bytes
 REDO = "Delete it, and run `feelscope project` again."
+MARKED = "marked"  # among kept states, if there are any: the rows whose plain reply has markup
 
 
 class RowLabels(NamedTuple):
@@ -108,7 +109,8 @@ class BlockStore:
         try:
             with safe_open(path, "numpy") as file:
                 rows = [RowLabels(*row) for row in json.loads(file.metadata()["rows"])]
-                wanted = file.keys() if names is None else names
+                held = file.keys()
+                wanted = held if names is None else [x for x in names if x != MARKED or x in held]
                 arrays = {name: file.get_tensor(name) for name in wanted}
                 checksums = json.loads(file.metadata().get("checksums", "{}"))  # old ones have none
         except SafetensorError as error:

@@ -14,7 +14,7 @@ import feelscope
 from feelscope.cli.main import main
 from feelscope.engine.directions import Directions
 from support.projecting import chat, contract_tokens, expected_states, write_lines
-from support.templates import KEEPING
+from support.templates import HARMONY, KEEPING
 from support.tiny import HIDDEN, make_checkpoint
 
 WORDS = ["hello", "the", "answer", "is", "wrong", "try", "again", "right", "puzzle", "number"]
@@ -222,6 +222,17 @@ def test_thoughts_and_calls_are_read_with_the_speech(reader, tmp_path):
     np.testing.assert_allclose(
         scored(read, run, tmp_path / "s.csv").score, by_token.score, atol=1e-2
     )
+
+
+def test_kept_speech_does_not_stand_for_a_reply_that_has_markup(reader, probe, tmp_path):
+    model = shutil.copytree(str(reader), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(HARMONY)
+    run = feelscope.import_run(write_lines(tmp_path / "a.jsonl", labelled(4)), tmp_path / "run")
+    how = {"model": model, "dtype": "float32", "pooling": "mean", "force": True}
+    by_token = scored(probe, run, tmp_path / "s.csv", **how)
+    feelscope.project(run, model=model, keep_states=True, dtype="float32")
+    again = scored(probe, run, tmp_path / "s.csv", **how)
+    np.testing.assert_allclose(again.score, by_token.score, atol=1e-3)
 
 
 def test_each_source_is_left_out_and_classes_get_a_direction_each(reader, tmp_path):

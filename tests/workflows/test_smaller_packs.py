@@ -12,6 +12,6 @@ def test_running_out_of_memory_never_raises_the_usual_pack_size(tiny, monkeypatc
         monkeypatch.setattr(f"feelscope.engine.forward.{name}", 50)
     model = load_model(Checkpoint(tiny()))
     spans = [Span(np.array([1] * 400 + [token] * 40), 400) for token in (2, 3, 4)]
-    failed = Prepared(None, [], spans, model.pack([span.tokens for span in spans], 1000), None)
+    failed = Prepared(None, [], spans, model.pack([span.tokens for span in spans], 1000), None, [])
     Projector(model, Chat(Checkpoint(tiny())), 1000, {}, None)._smaller_packs(failed)
     assert "packs of 50 tokens" in caplog.text
