@@ -106,7 +106,7 @@ class Workload:
         """The tokens of each reply that fits the context, for the baselines."""
         source, found = Source(self.path), dict[str, list[Span]]()
         for _, block in source.blocks(range(len(source.digests))):
-            rows, spans, _ = tokenise(block, self.timed_model.tokeniser)
+            rows, spans, *_ = tokenise(block, self.timed_model.tokeniser)
             for row, span in zip(rows, spans, strict=True):
                 if len(span.reply):
                     found.setdefault(row.conversation, []).append(span)

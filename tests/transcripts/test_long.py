@@ -60,7 +60,7 @@ def test_each_prompt_is_that_of_the_whole_history(tiny, name, monkeypatch):
     monkeypatch.setattr(prompts, "window", watched)
     chat, conversation = chat_with(tiny, TEMPLATES[name]), agent(45, seed=len(name))
     block = Block([conversation], Branches({"no": ["Wrong", "No"]}, list(range(1, 45, 4))))
-    _, spans, _ = tokenise(block, Tokeniser(chat, 10**6), positions=["prompt_end"])
+    _, spans, *_ = tokenise(block, Tokeniser(chat, 10**6), positions=["prompt_end"])
     for exchange, span in zip(block.exchanges_of(conversation), spans, strict=True):
         history = [message.to_record() for message in exchange.history]
         text = chat.render(history, TOOLS, thinking=exchange.thinking)
@@ -79,7 +79,7 @@ def work_for(chat, conversation, context, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(chat.tokenizer, "apply_chat_template", counted)
         tracemalloc.start()
-        rows, spans, _ = tokenise(
+        rows, spans, *_ = tokenise(
             Block([conversation], None), Tokeniser(chat, context), traced=True
         )
         make_packs([x.sequence for x in spans], 10**9, starts=[x.first for x in spans])
@@ -117,7 +117,7 @@ def test_a_template_that_searches_for_each_message_takes_linear_work(tiny, calls
     for turns in (30, 120):
         block = Block([agent(turns, calls=calls)], None)
         with cProfile.Profile() as profile:
-            _, spans, _ = tokenise(block, Tokeniser(chat, 10**6), positions=["prompt_end"])
+            _, spans, *_ = tokenise(block, Tokeniser(chat, 10**6), positions=["prompt_end"])
         steps.append(sum(x.callcount for x in profile.getstats()))
     assert steps[1] / steps[0] < 4.6
     *_, last = block.conversations[0].exchanges()
