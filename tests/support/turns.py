@@ -118,7 +118,8 @@ def pooled(turn, states, position):
     kind, how = position.split("_")
     if kind == "prompt":
         return states[turn.prompt - 1 - turn.first]
-    own = states[np.array(turn.kinds) == kind]
+    written = states[turn.prompt - turn.first :]
+    own = written if kind == "written" else states[np.array(turn.kinds) == kind]
     if not len(own):
         return np.full((LAYERS, HIDDEN), np.nan)
     return own[-1] if how == "end" else own.mean(0)

@@ -174,6 +174,7 @@ def test_a_log_is_never_held_whole(tmp_path, form, monkeypatch):
     samples, path = [sample(n, "word " * 10_000) for n in range(200)], tmp_path / f"a.{form}"
     whole = {"version": 2} | START[1] | {"samples": [record for _, record in samples]}
     archive(path, START, *samples) if form == "eval" else path.write_text(json.dumps(whole))
+    next(read_conversations(path))  # so that what it imports is not counted
     tracemalloc.start()
     count = sum(1 for _ in read_conversations(path))
     peak = tracemalloc.get_traced_memory()[1]

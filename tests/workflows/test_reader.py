@@ -121,7 +121,6 @@ def user(text):
         (lambda x: x.generate(["Hi"], temperature=-1), "temperature"),
         (lambda x: x.generate(["Hi"], 2.5), "token cap"),
         (lambda x: x.generate(["Hi"], seed=None), "whole number"),
-        (lambda x: feelscope.project("run", DIRECTIONS, model=x), r"with .save\(path\)"),
         (lambda x: x.generate(["Hi"], steer=DIRECTIONS), "takes a Steer"),
         (lambda x: x.build([]), "`records` is empty"),
         (lambda x: x.build([*STORIES, {"emotion": "sad"}]), r"records\[12\]: `text` is missing"),

@@ -51,6 +51,11 @@ COMMANDS = {
     "import": ("{at}/steered/conversations.jsonl --out out", "--protocol other"),
     "judge": ("run --judge offline", ""),
     "merge": ("sharded", ""),
+    "probe score": (f"{SET} {{at}}/run --dtype float32 --out named.csv", "--threshold 1"),
+    "probe train": (
+        f"{{at}}/labelled.jsonl --label odd {MODEL} --dtype float32 --pooling mean --out named",
+        "--seed 1",
+    ),
     "project": (f"{{at}}/run {READ} --keep-states --tokens 1 --out out", "--layers 2"),
     "report": ("{at}/read --out out", ""),
     "rollout": (f"{PLAY} --steer {SET}:calm:1:1 --out out", "--seed 1"),
@@ -79,6 +84,8 @@ def inputs(tmp_path_factory):
         small_calibration(at, patch)
     text = STUDY.partition("[what_if]")[0].replace(', "./second"', "")
     write_study(at, text.replace(', "plain.toml"', ""))
+    chats = [x | {"outcomes": {"odd": n % 2}} for n, x in enumerate(random_chats(12, turns=1))]
+    write_lines(at / "labelled.jsonl", chats)
     (at / "first.txt").write_text("Well\n")
     (at / "c.toml").write_text('name = "distress"\nopenings = "first.txt"')
     np.savez(at / "v.npz", calm=np.random.default_rng(0).normal(size=(LAYERS, HIDDEN)))
@@ -133,7 +140,8 @@ def files():
     return {path for path in Path().rglob("*") if path.is_file()}
 
 
-@pytest.fixture(params=[slow(name) if name in SLOW else name for name, _ in commands()])
+# `serve` needs vLLM, so tests/generation/test_serving.py tries its one output, the flags.
+@pytest.fixture(params=[slow(x) if x in SLOW else x for x, _ in commands() if x != "serve"])
 def desk(request, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_API_KEY", "loopback")
